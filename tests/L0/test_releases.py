@@ -1,0 +1,51 @@
+"""What a release has stored opens whole, and trains on to the bits that the release gave."""
+
+import io
+
+import pytest
+import torch
+
+import amp
+from tests.stored import runs
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*finite"),
+    pytest.mark.parametrize("release", runs.RELEASES, ids=lambda path: path.name),
+]
+
+
+def stored(release, name):
+    return torch.load(release / f"{name}.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("name", runs.ONE_PROCESS)
+def test_checkpoints(release, name):
+    files, run = stored(release, name), runs.ONE_PROCESS[name]()
+    run.load(files["checkpoint"])
+    runs.assert_same(run.state(), stored(release, name)["checkpoint"])
+    run.train(runs.AFTER)
+    runs.assert_same(run.state(), files["later"])
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("name", runs.ONE_PROCESS)
+def test_whole_pickles(release, name, saved_again):
+    files, run = stored(release, name), runs.ONE_PROCESS[name]()
+    pair = torch.load(io.BytesIO(bytes(files["pickle"].tolist())), weights_only=False)
+    if saved_again:
+        torch.save(pair, again := io.BytesIO())
+        pair = torch.load(io.BytesIO(again.getvalue()), weights_only=False)
+    run.model, run.optimizer = pair
+    if run.door == "amp":
+        amp.load_state_dict(files["checkpoint"]["amp"])
+    run.train(runs.AFTER)
+    runs.assert_same(run.state(), files["later"])
+
+
+def test_a_sharded_checkpoint_of_one_process(release):
+    name = "O3-stochastic"
+    torch.manual_seed(1)  # the seed of the rounding has to come from the checkpoint
+    run = runs.ONE_PROCESS[name]()
+    assert amp.load_sharded(release / name, run.model, run.optimizer) == name
+    run.train(runs.AFTER)
+    runs.assert_same(run.state(), stored(release, name)["later"])

@@ -1,0 +1,165 @@
+"""Short runs through every front door, whose files a release has written to this folder.
+
+To record a release, run `python -m tests.stored.record FOLDER` on a checkout of it. Never record
+an old folder again. Pickles name the classes in here, so those have to stay.
+"""
+
+import copy
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import amp
+from amp.compat import colossal
+from amp.compat.apex import fp16_optimizer, optimizers
+
+RELEASES = [Path(__file__).with_name("v1")]
+BEFORE, AFTER, OVERFLOWS = range(4), range(4, 9), (1, 6)
+
+
+class Elementwise(nn.Module):
+    """No sum feeds a gradient and the statistics are exact, so every CPU gives the same bits."""
+
+    def __init__(self):
+        super().__init__()
+        values = torch.arange(40.0).reshape(2, 20) / 37 - 0.4
+        self.first, self.second = (nn.Parameter(row.clone()) for row in values)
+        self.norm = nn.BatchNorm1d(20, momentum=0.5)
+
+    def forward(self, x):
+        self.norm(torch.stack([x, x + 2]))
+        hidden = (self.first * x - self.second).float() * self.norm.weight + self.norm.bias
+        return (hidden * hidden).sum() / 16
+
+
+class SignDescent(torch.optim.Optimizer):
+    """An optimizer without a kernel."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 2**-7})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                mean = self.state[param].setdefault("mean", torch.zeros_like(param))
+                mean.mul_(0.5).add_(param.grad)
+                param.sub_(mean.sign() * group["lr"])
+
+
+@dataclass
+class Run:
+    model: nn.Module
+    optimizer: object
+    door: str  # what runs its backward: "amp", "optimizer" or "loss"
+    options: dict = field(default_factory=dict)
+
+    def train(self, steps, rank=0):
+        for step in steps:
+            self.optimizer.zero_grad()
+            for part in range(2):
+                x = (torch.arange(20.0) * (step + part + rank + 1) % 7 - 3) / 4
+                overflows = step in OVERFLOWS and self.door != "loss"
+                self.backward(self.model(x.to(**self.options)) * (torch.inf if overflows else 1))
+            self.optimizer.step()
+
+    def backward(self, loss):
+        if self.door == "amp":
+            with amp.scale_loss(loss, self.optimizer) as scaled:
+                scaled.backward()
+        else:
+            self.optimizer.backward(loss) if self.door == "optimizer" else loss.backward()
+
+    def parts(self):
+        parts = {"model": self.model, "optimizer": self.optimizer}
+        return parts | {"amp": amp} if self.door == "amp" else parts
+
+    def state(self):
+        return copy.deepcopy({name: part.state_dict() for name, part in self.parts().items()})
+
+    def load(self, state):
+        for name, part in self.parts().items():
+            part.load_state_dict(state[name])
+
+
+adamw = partial(torch.optim.AdamW, lr=0.01)
+sgd = partial(torch.optim.SGD, lr=2**-4, momentum=0.5)
+SCHEDULE = {"initial_scale": 64, "growth_interval": 2}
+
+
+def initialized(level, make=adamw, **settings):
+    model = Elementwise()
+    groups = [{"params": [model.first, model.norm.bias]}]
+    optimizer = make([*groups, {"params": [model.norm.weight, model.second], "lr": 2**-6}])
+    if "half_dtype" not in settings:
+        settings["loss_scale"] = amp.DynamicScale(64, growth_interval=3, hysteresis=2)
+    amp.initialize(model, optimizer, opt_level=level, verbosity=0, **settings)
+    return Run(model, optimizer, "amp")
+
+
+def naive():
+    model = Elementwise()
+    config = {**SCHEDULE, "clip_grad_norm": 0.5}
+    return Run(*amp.convert_to_naive_amp(model, adamw(model.parameters()), config), "optimizer")
+
+
+def cast_by_hand(dtype, wrap, door="optimizer"):
+    model = Elementwise().to(dtype)
+    return Run(model, wrap(model.parameters()), door, {"dtype": dtype})
+
+
+def mixed(precision, **settings):
+    return lambda params: colossal.MixedPrecisionOptimizer(adamw(params), precision, **settings)
+
+
+def apex_wrapper(params):
+    schedule = {"init_scale": 64, "scale_window": 3}
+    return fp16_optimizer.FP16_Optimizer(adamw(params), 1, True, schedule, verbose=False)
+
+
+def zero(level):
+    model = Elementwise()
+    config = {**SCHEDULE, "clip_grad_norm": 0.5, "compute_dtype": torch.float16}
+    return Run(*amp.convert_to_zero(model, adamw(model.parameters()), level, config), "optimizer")
+
+
+BF16 = {"half_dtype": "bf16"}
+ONE_PROCESS = {
+    "O0": partial(initialized, "O0"),
+    "O1": partial(initialized, "O1", max_grad_norm=0.5),
+    "O2": partial(initialized, "O2", max_grad_norm=0.5),
+    "O2-kept": partial(initialized, "O2", sgd, keep_fp32=["norm"], fused=False),
+    "O2-lean": partial(initialized, "O2", sgd, materialize_master_grads=False),
+    "O2-own-step": partial(initialized, "O2", SignDescent),
+    "O2-compact": partial(initialized, "O2", master_weights="compact", **BF16),
+    "O2-adagrad": partial(initialized, "O2", amp.optim.FusedAdagrad),
+    "O2-lamb": partial(initialized, "O2", optimizers.FusedLAMB),
+    "O2-novograd": partial(initialized, "O2", amp.optim.FusedNovoGrad, **BF16),
+    "O3": partial(initialized, "O3", sgd),
+    "O3-stochastic": partial(initialized, "O3", stochastic_rounding=True, **BF16),
+    "naive": naive,
+    "mixed-fp16": partial(cast_by_hand, torch.float16, mixed("fp16", max_norm=0.5, **SCHEDULE)),
+    "mixed-bf16": partial(cast_by_hand, torch.bfloat16, mixed("bf16")),
+    "apex-wrapper": partial(cast_by_hand, torch.float16, apex_wrapper),
+    "apex-adam": partial(
+        cast_by_hand, torch.float16, partial(optimizers.FusedAdam, master_weights=True), "loss"
+    ),
+}
+TWO_RANKS = {f"zero-{level}": partial(zero, level) for level in (1, 2, 3)}
+
+
+def assert_same(actual, expected, path="state"):
+    """Bit for bit. A later release may save more than `expected` has."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_same(actual[key], value, f"{path}[{key!r}]")
+    elif isinstance(expected, list | tuple):
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_same(*pair, f"{path}[{index}]")
+    elif isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.tolist()) == (expected.dtype, expected.tolist()), path
+    else:
+        assert actual == expected, path
