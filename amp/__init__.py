@@ -5,7 +5,7 @@ with amp.scale_loss(loss, optimizer) as scaled_loss:
     scaled_loss.backward()
 """
 
-from amp import compat, kernels, optim
+from amp import compat, kernels, old_pickles, optim
 from amp.casting import (
     disable_casts,
     float_function,
@@ -34,6 +34,8 @@ from amp.frontend import (
 )
 from amp.scaling import DynamicScale, LossScaler
 from amp.state import _amp_state
+
+old_pickles.register()
 
 __version__ = "0.1.0"
 

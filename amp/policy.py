@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from amp.kernels.formats import HALF_DTYPES
-from amp.optim.options import StepOptions
+from amp.optim.engine import StepOptions
 from amp.scaling import DynamicScale
 from amp.scaling.schedule import checked_number, checked_scale
 

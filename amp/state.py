@@ -1,12 +1,12 @@
-"""`_amp_state`, the only global. It holds no model or optimizer alive."""
+"""`_amp_state`: what the latest `initialize` has set. It holds no model or optimizer."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakValueDictionary
 
 from amp import casting
+from amp.optim.engine import known
 from amp.policy import Policy
 from amp.scaling import DEFAULT_CEILING, LossScaler
 
@@ -31,9 +31,6 @@ class Handle:
 class AmpState:
     opt_properties: Policy | None = None
     loss_scalers: list[LossScaler] = field(default_factory=list)
-    # By id, in the order of their first use.
-    optimizers: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
-    models: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     # What load_state_dict was given before initialize.
     early_state: Any = None
     handle: Any = None
@@ -46,15 +43,9 @@ class AmpState:
     allow_incoming_model_not_fp32: bool = False
 
     def reset(self) -> None:
+        known.forget()
         vars(self).clear()
         vars(self).update(vars(AmpState()))
 
 
 _amp_state = AmpState()
-
-
-def remember(optimizer: Any) -> None:
-    """Let every backward look after this optimizer's gradients, and those of its copies."""
-    _amp_state.optimizers[id(optimizer)] = optimizer
-    if (stash := vars(optimizer).get("_amp_stash")) is not None:
-        stash.announce_copy = remember

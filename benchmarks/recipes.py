@@ -96,7 +96,7 @@ def stepper(prepare: Prepare, device: torch.device) -> tuple[Contender, float]:
     grads = tail_peers.scaled_gradients(model, model[0].dtype)
 
     def contender() -> float:
-        amp._amp_state.optimizers.clear()  # the other contenders are no part of this run
+        amp.optim.engine.known.engines.clear()  # the other contenders are no part of this run
         optimizer.zero_grad()
         with scaled(loss, optimizer):
             for param, grad in zip(model, grads, strict=True):

@@ -26,7 +26,9 @@
 
 namespace amp {
 
-enum class DType : uint8_t { kAbsent, kFloat32, kFloat16, kBFloat16, kInt16, kInt32, kOther };
+enum class DType : uint8_t {
+  kAbsent, kFloat32, kFloat16, kBFloat16, kInt16, kInt32, kInt64, kOther
+};
 
 constexpr int kMaxColumns = 7;
 constexpr int kMaxNumbers = 11;
@@ -85,10 +87,11 @@ struct Signature {
   unsigned required;
   unsigned reads;          // of the dense columns
   unsigned writes;
-  unsigned integers = 0;   // dense: may be int16; per row: must be int32
+  unsigned integers = 0;   // dense: may be int16; per row: must be `integer`
   bool second_is_max = false;
   bool advances = false;   // has work to do once per row, before the elements
   bool counts = false;     // fills the histogram
+  DType integer = DType::kInt32;
 };
 
 AMP_INLINE Partial merged(Partial a, Partial b, bool second_is_max) {
@@ -97,6 +100,7 @@ AMP_INLINE Partial merged(Partial a, Partial b, bool second_is_max) {
 }
 
 AMP_INLINE constexpr int bytes_of(DType dtype) {
+  if (dtype == DType::kInt64) return 8;
   return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 2;
 }
 
@@ -113,7 +117,10 @@ AMP_INLINE constexpr int bytes_of(DType dtype) {
   X(lamb_moments, LambMoments)   \
   X(lamb_apply, LambApply)       \
   X(novograd, NovoGrad)          \
-  X(update_scale, UpdateScale)
+  X(update_scale, UpdateScale)   \
+  X(note_pass, NotePass)         \
+  X(count_passes, CountPasses)   \
+  X(keep_finite, KeepFinite)
 
 enum class OpId {
 #define AMP_ENUMERATE(name, Op) name,

@@ -13,17 +13,17 @@ from torch import nn
 from amp.diagnostics import page, text
 from amp.diagnostics.advice import Recipe
 from amp.diagnostics.recorder import Log, Recorder
-from amp.optim.stash import Stash
+from amp.optim.engine import Engine
 
 
 class Monitor:
     """Records until it is closed or dropped. Reading from it waits for the device."""
 
     def __init__(
-        self, models: Sequence[nn.Module], stash: Stash, recipe: Recipe, every: int
+        self, models: Sequence[nn.Module], engine: Engine, recipe: Recipe, every: int
     ) -> None:
         self._recipe = recipe
-        recorder = Recorder(models, stash, every)
+        recorder = Recorder(models, engine, every)
         self._source: Recorder | Log = recorder
         weakref.finalize(self, recorder.close)
 

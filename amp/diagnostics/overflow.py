@@ -10,9 +10,8 @@ from types import FrameType
 
 from torch import Tensor
 
-from amp.diagnostics.outcome import LossOutcome, Outcome, PendingOutcome
-from amp.optim.record import StepRecord
 from amp.scaling import readback
+from amp.scaling.ledger import LossOutcome, Outcome, StepRecord
 
 # Skips in a row that no lower scale can follow, after which a run counts as stuck.
 PATIENCE = 5
@@ -44,19 +43,16 @@ class OverflowReporter:
         self._readback = readback.Readback()
 
     def __call__(self, record: StepRecord) -> None:
-        if readback.is_free_to_read(record.overflow) and not record.overflow:
+        if record.is_known_clean:
             self._streak.end()
             return
-        pending = PendingOutcome(record)
         # Not a bound method: waiting in the readback, that would be a reference cycle.
-        report = partial(_report, self._streak, self._verbose, record, pending)
-        self._readback.post(pending.tensors, report)
+        report = partial(_report, self._streak, self._verbose, record)
+        self._readback.post([record.memory], report)
 
 
-def _report(
-    streak: _Streak, verbose: bool, record: StepRecord, pending: PendingOutcome, *copies: Tensor
-) -> None:
-    outcome = pending.read(*copies)
+def _report(streak: _Streak, verbose: bool, record: StepRecord, copy: Tensor) -> None:
+    outcome = record.contents.outcome(copy)
     if not outcome.overflowed:
         streak.end()
         return

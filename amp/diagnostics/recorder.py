@@ -14,11 +14,10 @@ from amp.diagnostics.attribution import Cause, Fault, locate
 from amp.diagnostics.history import ScaleHistory
 from amp.diagnostics.hooks import ForwardHooks
 from amp.diagnostics.layers import Layer, survey
-from amp.diagnostics.outcome import Outcome, PendingOutcome
 from amp.diagnostics.sample import Event, Sample
 from amp.diagnostics.trace import PendingSample, Trace
-from amp.optim.record import StepRecord
-from amp.optim.stash import Stash
+from amp.optim.engine import Engine
+from amp.scaling.ledger import Contents, Outcome, StepRecord
 from amp.scaling.readback import Readback, capturing
 
 # After a fault on an unwatched step, this many steps are watched for it to come back.
@@ -100,33 +99,33 @@ class Log:
 class Recorder:
     """One of an optimizer's observers. It holds neither that nor the models alive."""
 
-    def __init__(self, models: Sequence[nn.Module], stash: Stash, every: int) -> None:
+    def __init__(self, models: Sequence[nn.Module], engine: Engine, every: int) -> None:
         self._log = Log()
         self._models = [weakref.ref(model) for model in models]
-        self._stash = weakref.ref(stash)
+        self._engine = weakref.ref(engine)
         self._every = every
         self._step = 0
         self._readback = Readback()
         self._hooks = ForwardHooks()
         self._trace: Trace | None = None
-        self._watch(stash)
-        stash.observers.append(self)
+        self._watch(engine)
+        engine.observers.append(self)
         # With the optimizer gone, no step would come to take the hooks off the model.
-        self._orphaned = weakref.finalize(stash, self._stop_watching)
+        self._orphaned = weakref.finalize(engine, self._stop_watching)
 
     def __call__(self, record: StepRecord) -> None:
-        stash, device = self._stash(), record.overflow.device
+        engine, device = self._engine(), record.memory.device
         trace = self._stop_watching()
-        if stash is None or capturing(device):
+        if engine is None or capturing(device):
             return
         self._step += 1
-        outcome, sample = PendingOutcome(record), trace.pack(device) if trace else None
-        tensors = outcome.tensors + (sample.tensors if sample else [])
+        sample = trace.pack(device) if trace else None
+        tensors = [record.memory, *(sample.tensors if sample else ())]
         log = self._log
-        self._readback.post(tensors, partial(_arrive, log, self._step, outcome, sample))
+        self._readback.post(tensors, partial(_arrive, log, self._step, record.contents, sample))
         if log.look_again or self._step < log.vigil_until or (self._step + 1) % self._every == 0:
             log.look_again = False
-            self._watch(stash)
+            self._watch(engine)
 
     def log(self) -> Log:
         """Waits for what is on its way from the device."""
@@ -136,14 +135,14 @@ class Recorder:
     def close(self) -> None:
         self._orphaned.detach()
         self._stop_watching()
-        if (stash := self._stash()) is not None and self in stash.observers:
-            stash.observers.remove(self)
+        if (engine := self._engine()) is not None and self in engine.observers:
+            engine.observers.remove(self)
 
-    def _watch(self, stash: Stash) -> None:
+    def _watch(self, engine: Engine) -> None:
         sites = survey([model for ref in self._models if (model := ref()) is not None])
         self._log.kept_fp32 = [site.layer for site in sites if site.layer.kept_fp32]
         with torch.no_grad():
-            self._trace = Trace(sites, stash)
+            self._trace = Trace(sites, engine)
         self._hooks.attach(sites, self._trace)
 
     def _stop_watching(self) -> Trace | None:
@@ -155,8 +154,7 @@ class Recorder:
 
 
 def _arrive(
-    log: Log, step: int, outcome: PendingOutcome, sample: PendingSample | None, *copies: Tensor
+    log: Log, step: int, contents: Contents, sample: PendingSample | None, *copies: Tensor
 ) -> None:
-    split = len(outcome.tensors)
-    seen = sample.read(step, *copies[split:]) if sample else None
-    log.add(step, outcome.read(*copies[:split]), seen)
+    seen = sample.read(step, *copies[1:]) if sample else None
+    log.add(step, contents.outcome(copies[0]), seen)

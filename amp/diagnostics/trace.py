@@ -22,7 +22,7 @@ from amp.diagnostics.sample import Event, Place, Sample, Series, Spread, Stage
 from amp.diagnostics.weights import WeightWatch, weights_of
 from amp.kernels.formats import sum_dtype
 from amp.kernels.ops import exponent_histogram
-from amp.optim.stash import Stash
+from amp.optim.engine import Engine
 from amp.scaling.readback import capturing
 from amp.torch_internals import diagnostics as internals
 from amp.torch_internals.tensors import local
@@ -36,8 +36,8 @@ _FROM_OUTSIDE = Place(Stage.BACKWARD, None, None)
 class Trace:
     """Listens to forward hooks, and hooks the autograd graph that each module builds."""
 
-    def __init__(self, sites: Sequence[Site], stash: Stash) -> None:
-        self._sites, self._stash = sites, weakref.ref(stash)
+    def __init__(self, sites: Sequence[Site], engine: Engine) -> None:
+        self._sites, self._engine = sites, weakref.ref(engine)
         self._places: list[tuple[Place, int]] = []  # with the number of tensors seen there
         self._extremes: list[Tensor] = []
         self._counts: dict[tuple[Layer, Series], tuple[Tensor, torch.dtype]] = {}
@@ -48,7 +48,7 @@ class Trace:
         self._loss: Tensor | None = None
         self._was_full = False
 
-        trained = stash.gradients.plan.ids
+        trained = engine.table.ids
         self._watch = WeightWatch(sites, trained)
         for layer, _, weight in weights_of(sites):
             self._note(Place(Stage.WEIGHT, layer, layer), [weight])
@@ -122,10 +122,10 @@ class Trace:
 
     def _follows_this_backward(self) -> bool:
         """Not if it is for another optimizer. Takes note of the pass's loss and scale."""
-        stash = self._stash()
-        if stash is None or self._full:
+        engine = self._engine()
+        if engine is None or self._full:
             return False
-        current = stash.gradients.active
+        current = engine.current_pass
         if current is not None and current.named and current.loss is not self._loss:
             self._loss, self._scale = current.loss, current.scale
             self._note(Place(Stage.LOSS, None, None), [current.loss])

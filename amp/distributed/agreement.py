@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from amp.distributed.groups import device_for
-from amp.optim.measurement import Measurement, Verdict
-from amp.optim.peers import Peers
+from amp.optim.engine import Peers
+from amp.scaling.ledger import Ledger
 from amp.scaling.readback import Readback
 
 
 class GroupPeers(Peers):
     """Agrees over one process group, or over several that span a grid of ranks."""
 
+    # For one table's rows and one set of groups: the share of each row's squares that this rank
+    # stands for, as one number if they are all alike.
+    _shares: tuple[Any, Tensor | float] = (None, 1.0)
+
     def __init__(self) -> None:
         self._readback = Readback()
-        self._scales: list[Tensor] = []
-        self._shares: tuple[list[float], Tensor] | None = None
 
     @property
     def groups(self) -> Sequence[dist.ProcessGroup]:
@@ -31,38 +34,40 @@ class GroupPeers(Peers):
         """How many ranks it takes to hold its gradient once: 1 for a replica."""
         return 1
 
-    def agree(
-        self, measurement: Measurement, overflow: Tensor, verdicts: Sequence[Verdict]
-    ) -> Tensor:
-        if not self.groups:
-            return measurement.total
-        self._scales = [verdict.scaler.scale for verdict in verdicts]
-        return super().agree(measurement, overflow, verdicts)
-
-    def add_up(self, values: Tensor) -> Tensor:
-        scales = [scale.reshape(1).to(values) for scale in self._scales]
-        totals = torch.cat([values, *scales])
-        for group in self.groups:
+    def agree(self, ledger: Ledger) -> None:
+        if not (groups := self.groups):
+            return
+        ranks = math.prod(group.size() for group in groups)
+        squares, flags = self._own_squares(ledger, groups, ranks), ledger.flags.flatten()
+        scales = [scaler.scale.reshape(1).to(squares.device) for scaler in ledger.accounts]
+        # Flags travel as 0 or 1 and are summed: some back ends drop NaN from a maximum.
+        totals = torch.cat([squares.reshape(1), ledger.overflow, flags, *scales])
+        for group in groups:
             totals = totals.to(device_for(group, totals.device))
             dist.all_reduce(totals, group=group)
-        totals = totals.to(values.device)
+        total, found, sums = totals.to(squares.device).split([1, 1 + len(flags), len(scales)])
+        found = found > 0
+        ledger.overflow.copy_(found[:1])
+        ledger.flags.copy_(found[1:].view_as(ledger.flags))
+        if self.adds_up_norm:
+            ledger.total.copy_(total[0])
         if scales:
-            means = totals[len(values) :] / self._ranks
-            self._readback.post([torch.cat(scales), means], _check_scales)
-        return totals[: len(values)]
+            self._readback.post([torch.cat(scales).to(sums), sums / ranks], _check_scales)
 
     @property
-    def _ranks(self) -> int:
-        return math.prod(group.size() for group in self.groups)
+    def adds_up_norm(self) -> bool:
+        return True
 
-    def own_squares(self, measurement: Measurement) -> Tensor:
-        ranks = self._ranks
-        shares = [self.pieces(weight) / ranks for weight in measurement.weights]
-        if len(set(shares)) < 2:
-            return measurement.total * (shares[0] if shares else 1)
-        if self._shares is None or self._shares[0] != shares:  # a copy to a GPU would wait
-            self._shares = shares, measurement.total.new_tensor(shares)
-        return (measurement.squares() * self._shares[1]).sum()
+    def _own_squares(self, ledger: Ledger, groups: Sequence[Any], ranks: int) -> Tensor:
+        """This rank's part of the squared norm: a replicated gradient must count once in all."""
+        key = list(map(id, ledger.weights)), list(map(id, groups))
+        if self._shares[0] != key:
+            shares = [self.pieces(weight) / ranks for weight in ledger.weights] or [1.0]
+            alike = len(set(shares)) == 1
+            self._shares = key, shares[0] if alike else ledger.total.new_tensor(shares)
+        if isinstance(self._shares[1], Tensor):
+            return (ledger.sums[:, 0] * self._shares[1].to(ledger.total.device)).sum()
+        return ledger.total * self._shares[1]
 
 
 def _check_scales(own: Tensor, mean: Tensor) -> None:

@@ -20,8 +20,10 @@ from amp.distributed.agreement import GroupPeers
 from amp.distributed.groups import from_every_rank, from_rank, in_process_group
 from amp.distributed.owners import OwnerPeers
 from amp.distributed.tensors import part
-from amp.distributed.zero import ZeroPeers, group_options, load_states, own_weights, weight_of
-from amp.optim.plan import inner_state
+from amp.distributed.zero import ZeroPeers, group_options, load_states, own_weights
+from amp.optim.engine import engine_of
+from amp.optim.masters import weight_of
+from amp.optim.state import inner_state
 from amp.torch_internals.distributed import units_of
 from amp.torch_internals.tensors import is_sharded
 
@@ -38,8 +40,8 @@ class _Run:
             unit.reshard()
         self.module, self.optimizer = module, optimizer
         self.names: dict[Tensor, str] = {p: name for name, p in module.named_parameters()}
-        self.stash = getattr(optimizer, "_amp_stash", None)
-        peers = self.stash and self.stash.refresh(optimizer).peers
+        self.engine = engine_of(optimizer)
+        peers = self.engine and self.engine.peers
         self.elsewhere = set(peers.elsewhere if isinstance(peers, OwnerPeers) else ())
         self.group = _group_of(peers)
         self.rank, self.ranks = (self.group.rank(), self.group.size()) if self.group else (0, 1)
@@ -97,7 +99,7 @@ def save(
         tensors |= {f"optimizer/{name}/{k}": v for k, v in values.items() if isinstance(v, Tensor)}
 
     groups = zip(optimizer.param_groups, run.members, strict=True)
-    rounding = run.stash and run.stash.rounding_state()
+    rounding = run.engine.rounding_state() if run.engine else None
     manifest = {
         "version": VERSION,
         "ranks": run.ranks,
@@ -166,8 +168,8 @@ def load(
     state.update(weights, **manifest["objects"])
     module.load_state_dict(state)
     load_states(optimizer, manifest["param_groups"], states)
-    if manifest["rounding"] and run.stash and run.stash.options.stochastic_rounding:
-        run.stash.rounding = torch.tensor(manifest["rounding"])
+    if run.engine is not None:
+        run.engine.resume_rounding(manifest["rounding"])
     load_scalers()
     return manifest["extra"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,12 +22,10 @@ from amp.distributed.groups import (
     in_process_group,
     require_group,
 )
-from amp.optim.masters import master_of
-from amp.optim.unscaling import Pass
-from amp.optim.watching import mark_read
+from amp.optim.engine import Engine, Pass, engine_of, is_as_read, known, mark_read
+from amp.optim.masters import Master, master_of
 from amp.torch_internals import distributed as internals
 from amp.torch_internals.optimizers import never_compiled
-from amp.torch_internals.tensors import version_of
 
 
 class Replicas:
@@ -44,11 +42,10 @@ class Replicas:
         self.has_local_sums = False
         self._armed = False  # DDP will average the next backward
         self._wanted = False  # the latest forward was outside no_sync
-        self._was_read: list[tuple[Tensor, bool]] = []
-        self._reached: list[int] = []  # one entry for each gradient that has arrived
+        self._was_read: list[Master] = []
+        self._reached: list[Tensor] = []  # one entry for each gradient that has arrived
 
-        note = self._reached.append
-        handles = [p.register_post_accumulate_grad_hook(lambda p: note(id(p))) for p in self.params]
+        handles = [p.register_post_accumulate_grad_hook(self._reached.append) for p in self.params]
         weakref.finalize(ddp, _remove_all, handles)
         # Plain functions, so that the DDP can still be copied and pickled.
         ddp.register_forward_pre_hook(_before_forward)
@@ -71,14 +68,13 @@ class Replicas:
         self._armed = self._wanted or (self._armed and not self._reached)
         self._reached.clear()
         if internals.may_move_gradients(ddp):
-            grads: list[tuple[Tensor, Any]] = [(param, param.grad) for param in self.params]
-            self._was_read = [(p, grad.amp_scaled) for p, grad in grads if _is_read(grad)]
+            self._was_read = list(filter(is_as_read, filter(None, map(master_of, self.params))))
 
     def after_forward(self) -> None:
         # A gradient that DDP has moved to a new bucket is not one that the user has edited.
         while self._was_read:
-            param, scaled = self._was_read.pop()
-            mark_read(param.grad, scaled)
+            master = self._was_read.pop()
+            mark_read(master, master.grad_scaled)
 
     @property
     def will_average(self) -> bool:
@@ -99,7 +95,7 @@ class Replicas:
         if ddp is None or not self._reached:
             return
         self.has_local_sums = not self.will_average
-        by_ddp = self._armed and len(set(self._reached)) == len(self._reached)
+        by_ddp = self._armed and len(set(map(id, self._reached))) == len(self._reached)
         if not (self.has_local_sums or by_ddp or getattr(ddp, "averages_every_backward", False)):
             average_gradients(self.params, ddp.process_group)
         self._armed = False
@@ -119,10 +115,6 @@ def _before_forward(ddp: Any, args: Any) -> None:
 def _after_forward(ddp: nn.Module, args: Any, output: Any) -> None:
     if ddp in _replicas:
         _replicas[ddp].after_forward()
-
-
-def _is_read(grad: Tensor | None) -> bool:
-    return grad is not None and getattr(grad, "amp_version", None) == version_of(grad)
 
 
 def _remove_all(handles: Iterable[RemovableHandle]) -> None:
@@ -163,11 +155,11 @@ def follow(ddp: DistributedDataParallel, optimizers: Iterable[Any]) -> None:
     Every rank must call this. `amp.initialize` does so itself, for a DDP (or a subclass) that is
     built before or after it.
     """
-    _follow(ddp, ddp.module, optimizers, sync=True)
+    _follow(ddp, ddp.module, filter(None, map(engine_of, optimizers)), sync=True)
 
 
 def _follow(
-    ddp: DistributedDataParallel, module: nn.Module, optimizers: Iterable[Any], sync: bool
+    ddp: DistributedDataParallel, module: nn.Module, engines: Iterable[Engine], sync: bool
 ) -> None:
     named = [(n, p) for n, p in module.named_parameters() if n not in ddp.parameters_to_ignore]
     masters = [(name, master) for name, p in named if (master := master_of(p)) is not None]
@@ -179,16 +171,15 @@ def _follow(
             master.assign(from_rank(master.value(), ddp.process_group))
 
     params = [param for _, param in named]
-    for optimizer in optimizers:
-        gradients = optimizer._amp_stash.refresh(optimizer)
-        if gradients.plan.ids.isdisjoint(map(id, params)):
+    for engine in engines:
+        if engine.optimizer is None or engine.table.ids.isdisjoint(map(id, params)):
             continue
-        if gradients.peers is None:
-            gradients.peers = ReplicaPeers()
-        if isinstance(gradients.peers, ReplicaPeers):
+        if engine.peers is None:
+            engine.peers = ReplicaPeers()
+        if isinstance(engine.peers, ReplicaPeers):
             replicas = Replicas.of(ddp, params)
-            living = [r for r in gradients.peers.followed if r.ddp() and r is not replicas]
-            gradients.peers.followed = [*living, replicas]
+            living = [r for r in engine.peers.followed if r.ddp() and r is not replicas]
+            engine.peers.followed = [*living, replicas]
 
 
 def wrappers_around(models: Sequence[nn.Module]) -> list[DistributedDataParallel]:
@@ -221,8 +212,7 @@ def check_dtypes_stay(
 class Watch:
     """While it is on, every DDP that is built gets followed."""
 
-    def __init__(self, optimizers: Callable[[], Iterable[Any]]) -> None:
-        self._optimizers = optimizers
+    def __init__(self) -> None:
         self._handle: RemovableHandle | None = None
 
     def start(self) -> None:
@@ -239,4 +229,8 @@ class Watch:
         if name == "module" and isinstance(parent, DistributedDataParallel) and child is not None:
             is_new = "reducer" not in vars(parent)
             if is_new and "process_group" in vars(parent):
-                _follow(parent, child, self._optimizers(), internals.syncs_at_start(parent))
+                engines = list(known.engines.values())
+                _follow(parent, child, engines, internals.syncs_at_start(parent))
+
+
+watch = Watch()

@@ -16,11 +16,9 @@ from amp.casting import Conversion
 from amp.distributed.agreement import GroupPeers
 from amp.distributed.groups import require_group
 from amp.kernels.formats import HALF_DTYPES
-from amp.optim import rules
-from amp.optim.measurement import Measurement, Verdict
-from amp.optim.model_hooks import MasterKind
-from amp.optim.options import StepOptions
-from amp.optim.unscaling import Pass
+from amp.optim.engine import Pass, StepOptions
+from amp.optim.masters import MasterKind
+from amp.scaling.ledger import Ledger
 from amp.torch_internals.casting import BatchNorm
 from amp.torch_internals.distributed import Unit, units_of
 from amp.torch_internals.tensors import is_sharded
@@ -36,7 +34,7 @@ class HeldGradients:
         self._stamp: tuple[Any, ...] = (None, None)
 
     def __bool__(self) -> bool:
-        return any(True for unit in self.units for _ in unit.held_gradients())
+        return any(map(Unit.held_gradients, self.units))
 
     def rescale(self, current: Pass) -> None:
         stamp = current.scaler, current.generation
@@ -59,33 +57,27 @@ class ShardPeers(GroupPeers):
     def __init__(self, groups: Sequence[dist.ProcessGroup], held: HeldGradients) -> None:
         super().__init__()
         self._groups, self.held = groups, held
-        self._pieces: dict[Tensor, int] = {}
 
     @property
     def groups(self) -> Sequence[dist.ProcessGroup]:
         return self._groups
 
     def pieces(self, weight: Any) -> float:
-        if weight not in self._pieces:
-            placements = enumerate(weight.placements if is_sharded(weight) else ())
-            sizes = [weight.device_mesh.size(d) for d, p in placements if not p.is_replicate()]
-            self._pieces[weight] = math.prod(sizes)
-        return self._pieces[weight]
+        placements = enumerate(weight.placements if is_sharded(weight) else ())
+        return math.prod(weight.device_mesh.size(d) for d, p in placements if not p.is_replicate())
 
     def next_backward(self, current: Pass, continues: bool) -> tuple[bool, bool]:
         self.held.rescale(current)
         return False, False
 
-    def agree(
-        self, measurement: Measurement, overflow: Tensor, verdicts: Sequence[Verdict]
-    ) -> Tensor:
+    def agree(self, ledger: Ledger) -> None:
         # Weights that a forward without a backward has left gathered would miss this update.
         for unit in self.held.units:
             unit.reshard()
         # An overflow shows only in the reducing backward, whichever loss it came from.
-        for verdict in verdicts if self.held.mixes_losses else ():
-            verdict.overflow |= overflow.to(verdict.overflow.device)
-        return super().agree(measurement, overflow, verdicts)
+        if self.held.mixes_losses:
+            ledger.flags[: len(ledger.accounts), 0] |= ledger.overflow
+        super().agree(ledger)
 
 
 class Sharding:
@@ -173,7 +165,7 @@ class Sharding:
         held = HeldGradients(self.units)
         for optimizer in optimizers:
             if shards := [param for param in _params_of(optimizer) if is_sharded(param)]:
-                optimizer._amp_stash.gradients.peers = ShardPeers(_groups_of(shards), held)
+                optimizer._amp_stash.peers = ShardPeers(_groups_of(shards), held)
 
 
 def protect_sums(units: Sequence[Unit]) -> None:
@@ -183,7 +175,7 @@ def protect_sums(units: Sequence[Unit]) -> None:
 
 
 def check_elementwise(optimizer: Any) -> None:
-    if isinstance(getattr(optimizer, "rule", None), rules.Lamb | rules.NovoGrad):
+    if getattr(getattr(optimizer, "rule", None), "needs_whole_tensors", False):
         raise TypeError(
             f"{type(optimizer).__name__} needs the norm of each whole tensor, and here a rank "
             "holds only a slice. Use DDP or ZeRO level 1, which keep tensors whole."

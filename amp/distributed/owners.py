@@ -28,14 +28,14 @@ from amp.distributed.zero import (
     ZeroPeers,
     start_model,
     start_state,
-    weight_of,
 )
 from amp.kernels.formats import HALF_DTYPES
-from amp.optim.masters import master_of
-from amp.optim.model_hooks import ensure_master, keeping_masters
-from amp.optim.plan import inner_state
-from amp.optim.record import StepRecord
-from amp.optim.unscaling import Pass
+from amp.kernels.rows import rows_of
+from amp.optim.engine import Pass
+from amp.optim.masters import ensure_master, master_of, weight_of
+from amp.optim.model_hooks import keeping_masters
+from amp.optim.state import inner_state
+from amp.scaling.ledger import StepRecord
 
 
 class _Share(torch.optim.Optimizer):
@@ -81,6 +81,7 @@ class OwnerPeers(ZeroPeers):
         for rank, theirs in enumerate(from_every_rank(places, self.group)):
             self.owner.update({dealt[index]: rank for index in theirs})
         self.elsewhere = [weight for weight in dealt if weight not in own]
+        self._others = rows_of(self.elsewhere, self.elsewhere)
 
         gone, states = set(self.elsewhere), inner_state(optimizer)
         for group in optimizer.param_groups:
@@ -123,8 +124,8 @@ class OwnerPeers(ZeroPeers):
                 "gradient. Convert the model with it trainable, or use level 2."
             )
         # Their owner has just set the earlier sum aside, so it must not be averaged in again.
-        for weight in () if continues else self.elsewhere:
-            weight.grad = None
+        if not continues:
+            self._others.clear(len(self.elsewhere))
         return False, False
 
     def after_backward(self) -> None:
@@ -134,8 +135,7 @@ class OwnerPeers(ZeroPeers):
             self.replicas.after_backward()
 
     def forget_gradients(self) -> None:
-        for weight in self.elsewhere:
-            weight.grad = None
+        self._others.clear(len(self.elsewhere))
         if self.replicas is not None:
             self.replicas.has_local_sums = False
 

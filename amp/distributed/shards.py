@@ -27,7 +27,7 @@ from amp.distributed.zero import (
     start_state,
 )
 from amp.kernels.formats import HALF_DTYPES
-from amp.optim.plan import inner_state, is_elementwise
+from amp.optim.state import inner_state, is_elementwise
 from amp.torch_internals.distributed import units_of, without_views
 from amp.torch_internals.tensors import is_sharded, local
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,16 +18,14 @@ from amp.distributed.agreement import GroupPeers
 from amp.distributed.groups import check_alike, take_from_rank_zero
 from amp.distributed.tensors import part
 from amp.kernels.formats import HALF_DTYPES
-from amp.optim import checkpoint, loading
+from amp.optim import checkpoint
 from amp.optim.backward import ScaledBackward
-from amp.optim.masters import master_of
-from amp.optim.measurement import Measurement, Verdict
-from amp.optim.options import StepOptions
-from amp.optim.plan import inner_state
+from amp.optim.engine import StepOptions
+from amp.optim.masters import master_of, weight_of
 from amp.optim.prepared import prepare
-from amp.optim.record import StepRecord
-from amp.optim.stash import Stash
+from amp.optim.state import inner_state
 from amp.scaling import LossScaler
+from amp.scaling.ledger import Ledger, StepRecord
 from amp.torch_internals.distributed import units_of
 from amp.torch_internals.tensors import is_sharded, local
 
@@ -66,40 +64,31 @@ class ZeroPeers(GroupPeers):
     def join(self, optimizer: Any, stepping: Stepping, models: Sequence[nn.Module]) -> None:
         self.stepping, self._saw_backward = stepping, False
         options = StepOptions(materialize_master_grads=False, max_grad_norm=stepping.max_norm)
-        prepare(optimizer, Stash(optimizer, options, models, casting.disable_casts))
-        optimizer._amp_stash.gradients.peers = self
-        self._optimizer = weakref.ref(optimizer)
-        optimizer._amp_stash.observers.append(self.after_step)
+        engine = prepare(optimizer, options, models, casting.disable_casts)
+        engine.peers, self._optimizer = self, weakref.ref(optimizer)
+        engine.observers.append(self.after_step)
 
     def after_step(self, record: StepRecord) -> None:
-        """Gradients do not outlive a step, and nor does a norm that was set for it alone."""
+        """Gradients do not outlive a step."""
         optimizer: Any = self._optimizer()
         self._saw_backward = False
-        for weight in (weight for group in self.all_weights(optimizer) for weight in group):
-            weight.grad = None
-        stash = optimizer._amp_stash
-        if stash.options.max_grad_norm != self.stepping.max_norm:
-            stash.options = replace(stash.options, max_grad_norm=self.stepping.max_norm)
+        optimizer._amp_stash.drop_gradients()
+        self.forget_gradients()
 
-    def agree(
-        self, measurement: Measurement, overflow: Tensor, verdicts: Sequence[Verdict]
-    ) -> Tensor:
+    def agree(self, ledger: Ledger) -> None:
         self.check_gradients()
-        return super().agree(measurement, overflow, verdicts)
+        super().agree(ledger)
 
     def backward(
         self, optimizer: Any, tensor: Tensor, scaled_grad: Tensor | None, retain_graph: bool
     ) -> None:
         """From a loss, or from a gradient that is scaled already."""
-        gradients = optimizer._amp_stash.refresh(optimizer)
-        loss = tensor if scaled_grad is None else None
-        delay = self.leaves_scaled
-        with ScaledBackward(loss, self.stepping.scaler, [gradients], delay_unscale=delay) as scaled:
+        loss, engines = tensor if scaled_grad is None else None, [optimizer._amp_stash]
+        options = {"delay_unscale": self.leaves_scaled, "once_per_step": True}
+        with ScaledBackward(loss, self.stepping.scaler, engines, **options) as scaled:
             start = tensor if scaled is None else scaled
             torch.autograd.backward(start, scaled_grad, retain_graph=retain_graph)
         self._saw_backward = True
-        for verdict in gradients.verdicts.values():
-            verdict.passes = 1
 
     def across_model_ranks(self, weight: Tensor) -> int:
         """How many different tensors the model-parallel ranks hold in the place of `weight`."""
@@ -161,20 +150,22 @@ class ZeroPeers(GroupPeers):
         weights = [weight for group in groups for weight in group]
         keys = {weight: key for key, weight in enumerate(weights)}
         masters = {keys[w]: self.whole_value(w).cpu() for w in weights if w.requires_grad}
-        return {
+        own = {
             "state": {keys[weight]: states[weight] for weight in weights if states.get(weight)},
             "param_groups": [
                 {**group_options(group), "params": [keys[weight] for weight in members]}
                 for group, members in zip(optimizer.param_groups, groups, strict=True)
             ],
-            "amp": {"version": checkpoint.VERSION, "masters": masters},
         }
+        return checkpoint.add_masters(own, masters)
 
     def load_state_dict(self, optimizer: Any, saved: Mapping[str, Any]) -> None:
         listing = _Listing([{"params": group} for group in self.all_weights(optimizer)])
-        loading.check_state_shapes(listing, saved)
-        keys = {weight: key for key, weight in loading.saved_params(listing, saved)}
-        masters = _checked_masters(saved.get("amp"), keys)
+        checkpoint.check_state_shapes(listing, saved)
+        keys = {weight: key for key, weight in checkpoint.saved_params(listing, saved)}
+        _, masters = checkpoint.split_masters(saved)
+        for weight in (weight for weight, key in keys.items() if key in masters):
+            checkpoint.check_shape("master", keys[weight], masters[keys[weight]], weight)
         states = {
             weight: {name: part(value, weight) for name, value in state.items()}
             for weight in own_weights(optimizer)
@@ -218,12 +209,6 @@ class _Listing:
     param_groups: list[dict[str, Any]]
 
 
-def weight_of(param: Tensor) -> Tensor:
-    """The model's parameter that an optimizer's parameter stands for."""
-    master = master_of(param)
-    return param if master is None else master.weight
-
-
 def own_weights(optimizer: Any) -> list[Tensor]:
     return [weight_of(param) for group in optimizer.param_groups for param in group["params"]]
 
@@ -245,30 +230,13 @@ def load_states(
     optimizer.load_state_dict({"state": state, "param_groups": listed})
 
 
-def _checked_masters(extra: Any, keys: Mapping[Tensor, Any]) -> Mapping[Any, Tensor]:
-    if extra is None:
-        return {}
-    if extra.get("version") != checkpoint.VERSION:
-        raise ValueError(
-            f"The optimizer checkpoint has format version {extra.get('version')!r}, and this amp "
-            f"reads version {checkpoint.VERSION}. Upgrade amp-torch; nothing was loaded."
-        )
-    for weight, key in keys.items():
-        if key in extra["masters"]:
-            loading.check_shape("master", key, extra["masters"][key], weight)
-    return extra["masters"]
-
-
 def _restore_low_bits(weight: Tensor, saved: Tensor) -> None:
     """For a model that was saved in half precision. Where the two disagree, the model wins."""
     master = master_of(weight)
     now = local(weight).detach() if master is None else master.value()
     exact = local(part(saved, weight)).to(now)
-    agrees = (exact.half() == now) | (exact.bfloat16() == now)
-    if master is None:
-        now.copy_(torch.where(agrees, exact, now))
-    else:
-        master.assign(torch.where(agrees, exact, now))
+    value = checkpoint.with_low_bits(now, exact, now, HALF_DTYPES)
+    now.copy_(value) if master is None else master.assign(value)
 
 
 def plan_model(module: nn.Module, layout: Layout) -> casting.Conversion:

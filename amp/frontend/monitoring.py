@@ -10,7 +10,7 @@ from torch import nn
 
 from amp.diagnostics import Monitor
 from amp.diagnostics.advice import Recipe
-from amp.frontend.training import prepared_optimizer
+from amp.frontend.training import required_engine
 from amp.scaling.schedule import checked_count
 from amp.state import _amp_state
 
@@ -37,9 +37,8 @@ def monitor(model: nn.Module | Sequence[nn.Module], optimizer: Any, *, every: in
             )
     if isinstance(optimizer, list | tuple):
         raise TypeError("A monitor follows one optimizer. Call amp.monitor once for each.")
-    owner = prepared_optimizer(optimizer)
-    stash = owner._amp_stash
-    trained = stash.refresh(owner).plan.ids
+    engine = required_engine(optimizer)
+    options, trained = engine.options, engine.table.ids
     if not any(id(param) in trained for each in models for param in each.parameters()):
         raise ValueError(
             "This optimizer updates no parameter of the model. Pass the model that it trains, "
@@ -53,6 +52,6 @@ def monitor(model: nn.Module | Sequence[nn.Module], optimizer: Any, *, every: in
     recipe = Recipe(
         half_dtype=half_dtype,
         in_half=in_half,
-        keeps_small_updates=stash.options.masters is not None or stash.options.stochastic_rounding,
+        keeps_small_updates=options.masters is not None or options.stochastic_rounding,
     )
-    return Monitor(list(dict.fromkeys(models)), stash, recipe, every)
+    return Monitor(list(dict.fromkeys(models)), engine, recipe, every)

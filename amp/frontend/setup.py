@@ -16,18 +16,16 @@ from amp.distributed import ddp
 from amp.distributed.fsdp import Sharding
 from amp.distributed.groups import in_process_group
 from amp.frontend import checkpoint
+from amp.optim.engine import known, rule_for
 from amp.optim.model_hooks import keeping_masters
 from amp.optim.prepared import check_preparable, prepare
-from amp.optim.stash import Stash, rule_for
 from amp.policy import DESCRIPTIONS, Policy, PolicyError, defaults, resolve
 from amp.scaling import DEFAULT_CEILING, DynamicScale, LossScaler
 from amp.scaling.schedule import checked_count
-from amp.state import Handle, _amp_state, remember
+from amp.state import Handle, _amp_state
 
 Models = TypeVar("Models", bound=nn.Module | Sequence[nn.Module])
 Optimizers = TypeVar("Optimizers")
-
-ddp_watch = ddp.Watch(lambda: list(_amp_state.optimizers.values()))
 
 
 @overload
@@ -126,11 +124,11 @@ def initialize(
         sharding.apply(optimizer_list)
         for wrapper in wrappers:
             ddp.follow(wrapper, optimizer_list)
-    ddp_watch.start()
+    ddp.watch.start()
     _switch_casts(policy, devices, verbosity)
 
     _amp_state.opt_properties, _amp_state.loss_scalers = policy, scalers
-    _amp_state.models.update((id(model), model) for model in model_list)
+    known.models.update((id(model), model) for model in model_list)
     _amp_state.early_state, _amp_state.verbosity = None, verbosity
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
     if verbosity and _is_rank_zero():
@@ -141,7 +139,7 @@ def initialize(
 def reset() -> None:
     """Undo every patch of torch, and forget all global state and registered functions."""
     casting.reset()
-    ddp_watch.stop()
+    ddp.watch.stop()
     _amp_state.reset()
 
 
@@ -220,11 +218,10 @@ def _prepare(optimizer: Any, policy: Policy, models: list[nn.Module], verbosity:
     options = policy.step_options
     if getattr(optimizer, "materialize_master_grads", True) is False:
         options = replace(options, materialize_master_grads=False)
-    stash = Stash(optimizer, options, models, casting.disable_casts)
-    stash.reporter = OverflowReporter(verbose=verbosity > 0)
-    stash.expects_dynamic_scale = policy.dynamic and policy.half_dtype == torch.float16
-    prepare(optimizer, stash)
-    remember(optimizer)
+    reporter = OverflowReporter(verbose=verbosity > 0)
+    engine = prepare(optimizer, options, models, casting.disable_casts, reporter)
+    engine.expects_dynamic_scale = policy.dynamic and policy.half_dtype == torch.float16
+    engine.enlist()
 
 
 def _switch_casts(policy: Policy, devices: set[torch.device], verbosity: int) -> None:

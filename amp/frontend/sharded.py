@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from amp.distributed import checkpoint
 from amp.distributed.zero import ZeroModel, ZeroPeers
 from amp.frontend.checkpoint import StateError, load_into
-from amp.frontend.training import prepared_optimizer
+from amp.optim.engine import engine_of
 from amp.scaling import LossScaler
 from amp.state import _amp_state
 from amp.torch_internals.distributed import compiled_module
@@ -54,14 +54,11 @@ def _unwrapped(optimizer: Any) -> tuple[Any, Sequence[LossScaler]]:
     """The optimizer that holds the state, and its scalers. One that amp never saw has none."""
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer must be one optimizer, not a {type(optimizer).__name__}.")
-    try:
-        optimizer = prepared_optimizer(optimizer)
-    except RuntimeError:
+    if (engine := engine_of(optimizer)) is None:
         return optimizer, []
-    peers = optimizer._amp_stash.refresh(optimizer).peers
-    if isinstance(peers, ZeroPeers):
-        return optimizer, [peers.stepping.scaler]
-    return optimizer, _amp_state.loss_scalers
+    if isinstance(engine.peers, ZeroPeers):
+        return engine.optimizer, [engine.peers.stepping.scaler]
+    return engine.optimizer, _amp_state.loss_scalers
 
 
 def _loader(scalers: Sequence[LossScaler], states: list[Any]) -> Callable[[], None]:

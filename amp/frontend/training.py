@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import operator
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+from itertools import chain
+from operator import itemgetter
+from typing import Any
 
 from torch import Tensor
 
-from amp.optim import masters
 from amp.optim.backward import ScaledBackward
-from amp.optim.gradients import Gradients
-from amp.optim.record import StepRecord
-from amp.optim.stash import Stash
+from amp.optim.engine import Engine, engine_of
 from amp.scaling import LossScaler
-from amp.state import _amp_state, remember
+from amp.scaling.ledger import StepRecord
+from amp.state import _amp_state
 from amp.torch_internals.optimizers import never_compiled
 
 
@@ -45,63 +43,60 @@ def scale_loss(
     listed = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
     if not policy.enabled:
         for optimizer in listed:
-            _check_still_dynamic(getattr(optimizer, "_amp_stash", None), dynamic=False)
+            _check_still_dynamic(engine_of(optimizer))
         return nullcontext(loss)
     if not isinstance(loss, Tensor):
         raise TypeError(f"loss must be a tensor, not {type(loss).__name__}; do not call .item().")
     scaler = _scaler(loss_id)
     if not listed:
         raise ValueError("amp.scale_loss needs the optimizers whose parameters the loss reaches.")
-    owners = {id(owner): owner for owner in map(prepared_optimizer, listed)}
-
-    named = [_claim(owner, scaler) for owner in owners.values()]
-    block = ScaledBackward(
-        loss,
-        scaler,
-        named,
-        bystanders(owners),
-        delay_unscale=delay_unscale,
-        delay_overflow_check=delay_overflow_check,
-    )
-    return cast(AbstractContextManager[Tensor], block)
+    engines = list(dict.fromkeys(map(required_engine, listed)))
+    delays = {"delay_unscale": delay_unscale, "delay_overflow_check": delay_overflow_check}
+    block: Any = ScaledBackward(loss, scaler, engines, bystanders=True, **delays)
+    for engine in engines:
+        if scaler.schedule is None:
+            _check_still_dynamic(engine)
+        if engine.adopt_writes():
+            warnings.warn(
+                "A master weight was written, and the forward of this loss did not see that: only "
+                "a call of the initialized model itself, uncompiled, takes such writes over. Call "
+                "optimizer.zero_grad() between the write and the forward.",
+                stacklevel=4,
+            )
+    return block
 
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
     """The parameters that `optimizer` updates, with true gradients. Clip through these."""
-    if hasattr(optimizer, "_amp_stash"):
-        owner = prepared_optimizer(optimizer)
-        gradients = owner._amp_stash.refresh(owner)
-        gradients.expose()
-        masters.reconcile([m for m in gradients.plan.masters if m.weight_was_written])
-    return (param for group in optimizer.param_groups for param in group["params"])
+    if (engine := engine_of(optimizer)) is not None:
+        engine.expose()
+    return chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))
 
 
 def last_step(optimizer: Any) -> StepRecord:
     """`.skipped`, `.grad_norm` and `.overflowed` of the latest step, read only when asked."""
-    record = prepared_optimizer(optimizer)._amp_stash.last
+    record = required_engine(optimizer).last
     if record is None:
         raise RuntimeError("This optimizer has not stepped yet. Call last_step after step().")
     return record
 
 
-def prepared_optimizer(optimizer: Any) -> Any:
-    """The optimizer itself, or the initialized one that it wraps, as LARC does."""
-    inner = optimizer
-    for _ in range(8):
-        if isinstance(getattr(inner, "__dict__", {}).get("_amp_stash"), Stash):
-            return inner
-        inner = getattr(inner, "optim", None) or getattr(inner, "optimizer", None)
-    raise RuntimeError(
-        f"This {type(optimizer).__name__} was not initialized. Pass every optimizer to "
-        "amp.initialize before you use it with amp."
-    )
+def required_engine(optimizer: Any) -> Engine:
+    if (engine := engine_of(optimizer)) is None:
+        raise RuntimeError(
+            f"This {type(optimizer).__name__} was not initialized. Pass every optimizer to "
+            "amp.initialize before you use it with amp."
+        )
+    return engine
 
 
 def _scaler(loss_id: Any) -> LossScaler:
     scalers = _amp_state.loss_scalers
+    if type(loss_id) is int and 0 <= loss_id < len(scalers):
+        return scalers[loss_id]
     if isinstance(loss_id, bool) or not hasattr(loss_id, "__index__"):
         raise TypeError(f"loss_id must be an integer, not {type(loss_id).__name__}.")
-    if not 0 <= operator.index(loss_id) < len(scalers):
+    if not 0 <= loss_id.__index__() < len(scalers):
         raise IndexError(
             f"loss_id={loss_id} is out of range: amp.initialize was called with num_losses="
             f"{len(scalers)}, so ids run from 0 to {len(scalers) - 1}. Raise num_losses."
@@ -109,50 +104,12 @@ def _scaler(loss_id: Any) -> LossScaler:
     return scalers[loss_id]
 
 
-def _claim(optimizer: Any, scaler: LossScaler) -> Gradients:
-    stash = optimizer._amp_stash
-    _check_still_dynamic(stash, scaler.dynamic)
-    gradients = stash.refresh(optimizer)
-    if masters.adopt_writes(gradients.plan.masters):
-        warnings.warn(
-            "A master weight was written, and the forward of this loss did not see that: only a "
-            "call of the initialized model itself, uncompiled, takes such writes over. Call "
-            "optimizer.zero_grad() between the write and the forward.",
-            stacklevel=4,
-        )
-    gradients.thread, gradients.was_named = threading.get_ident(), True
-    remember(optimizer)
-    return gradients
-
-
-def _check_still_dynamic(stash: Any, dynamic: bool) -> None:
-    if getattr(stash, "expects_dynamic_scale", False) and not dynamic:
-        stash.expects_dynamic_scale = False
+def _check_still_dynamic(engine: Engine | None) -> None:
+    """For a static scale."""
+    if engine is not None and engine.expects_dynamic_scale:
+        engine.expects_dynamic_scale = False
         warnings.warn(
             "This optimizer was initialized with a dynamic loss scale, but a later "
             "amp.initialize made the scale static. Initialize the fp16 models last, or together.",
             stacklevel=5,
         )
-
-
-def bystanders(named: dict[int, Any]) -> list[Gradients]:
-    """Whatever else a backward may reach: other optimizers, and parameters that have none."""
-    stash = next(iter(named.values()))._amp_stash
-    own_models = list(stash.names.models())
-    others, plans = [], []
-    for key, optimizer in {**_amp_state.optimizers, **named}.items():
-        other = optimizer._amp_stash
-        gradients = other.gradients_if_planned or other.refresh(optimizer)
-        # One that belongs to another thread may be in the middle of its step.
-        ours = gradients.thread == threading.get_ident() or (
-            not gradients.was_named and any(model in own_models for model in other.names.models())
-        )
-        if ours and key not in named:
-            others.append(other.refresh(optimizer))
-        plans.append(gradients.plan)
-    models = [*own_models, *_amp_state.models.values()]
-    strays = stash.strays.gradients(stash.gradients.plan, models, plans)
-    if strays is None:
-        return others
-    strays.peers = stash.gradients.peers  # or their sums from under no_sync would stay local
-    return [*others, strays]

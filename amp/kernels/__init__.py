@@ -1,7 +1,8 @@
 """Ops over many tensors at once: native on CPU and CUDA, and in plain torch everywhere else."""
 
 from amp.kernels.apply import multi_tensor_apply
-from amp.kernels.backends import available, backend
+from amp.kernels.backends import backend
+from amp.kernels.extensions import available
 from amp.kernels.ops import (
     Norms,
     axpby,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
+from itertools import chain, compress, count, repeat
+from operator import is_, is_not
 from typing import Any
 
 import torch
@@ -11,20 +12,40 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from amp.kernels import backends, validation
-from amp.kernels.reference import Row
+from amp.kernels.launch import OUTPUTS, Column, Keys, Runner, run_anywhere
 from amp.kernels.table import Op
 from amp.torch_internals.tensors import local
 
-Column = Sequence[Tensor | None] | None
 
-_OUTPUTS = ("sums", "total", "found_inf", "histogram")
+class Launcher:
+    """Runs ops whose rows are mostly on one device, for callers that know their arguments fit.
+
+    Unlike `multi_tensor_apply`, it moves no version counter, takes a `Slice` for a tensor, and
+    leaves out each row that has None in the first list. It keeps the back end that it began with.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, backend = device, backends.backend(device)
+        self.is_native = backend != "torch"
+        self._attempt = Runner(device, backend).attempt() if self.is_native else None
+
+    def __call__(
+        self,
+        op: Op,
+        lists: list[Column],
+        numbers: Sequence[float] = (),
+        keys: Keys = None,
+        **shared: Tensor | None,
+    ) -> None:
+        if not (self._attempt and self._attempt(op.name, lists, numbers, keys, shared)):
+            run_anywhere(backends.backend, op, lists, numbers, keys, shared)
 
 
 def multi_tensor_apply(
     op: Op,
-    lists: Sequence[Column],
+    lists: Sequence[Sequence[Tensor | None] | None],
     numbers: Sequence[float] = (),
-    keys: Sequence[int] | None = None,
+    keys: Keys = None,
     **shared: Tensor | None,
 ) -> None:
     """Run `op` on each row of `lists`, a row being the i-th tensor of every list.
@@ -32,114 +53,28 @@ def multi_tensor_apply(
     `shared` are the small tensors that `Launch` in csrc/launch.h describes, and `keys` name the
     rows' streams of rounding noise. Nothing is written until every row has been checked.
     """
-    lists = list(lists)
     first = validation.check_lengths(op, lists)
     if not first:
         return
+    for row in rows_without(first):
+        validation.check_row(op, lists, row)
     given = {name: tensor for name, tensor in shared.items() if tensor is not None}
     validation.check_numbers(op, numbers, keys, len(first))
     validation.check_shared(op, given, len(first))
-    if "rounding" not in given:
-        keys = None
-    plan = _plan(op, first[0].device, lists, keys)
-    if plan is not None and not plan.refused:
-        _count_writes(op, lists, given)  # now, while planning has the tensors in cache
-        _run(op, first[0].device, plan, (), lists, numbers, keys, given)
-    else:
-        _apply_mixed(op, lists, numbers, keys, given)
-        _count_writes(op, lists, given)
+    launch = Launcher(local(first[0]).device)
+    launch(op, list(lists), numbers, keys if "rounding" in given else None, **given)
+    written = chain.from_iterable(lists[column] or () for column in op.written)
+    increment_version(present([*written, *map(given.get, OUTPUTS)]))
 
 
-def _count_writes(op: Op, lists: list[Column], shared: dict[str, Tensor]) -> None:
-    written = [t for column in op.written for t in lists[column] or () if t is not None]
-    increment_version(written + [shared[name] for name in _OUTPUTS if name in shared])
+# Both run at C's speed, where `None in column` would compare the tensors' elements.
 
 
-def _plan(op: Op, device: torch.device, lists: list[Column], keys: Sequence[int] | None) -> Any:
-    if backends.backend(device) == "torch":
-        return None
-    module, reader = backends.native(device.type)
-    plan = module.Plan(reader, op.name, device.index or 0, lists, len(lists[0] or ()), keys)
-    if plan.overlap:
-        validation.refuse_overlap(op, *plan.overlap)
-    return plan
+def rows_without(column: Sequence[Any]) -> list[int]:
+    """Where it has None."""
+    return list(compress(count(), map(is_, column, repeat(None))))
 
 
-def _apply_mixed(
-    op: Op,
-    lists: list[Column],
-    numbers: Sequence[float],
-    keys: Sequence[int] | None,
-    shared: dict[str, Tensor],
-) -> None:
-    """The general case: several devices, shards, and rows that only the reference takes."""
-    lists = [column and [t if t is None else local(t) for t in column] for column in lists]
-    rows_on: dict[torch.device, list[int]] = {}
-    for index, tensor in enumerate(validation.check_lengths(op, lists)):
-        if not isinstance(tensor, Tensor):
-            validation.check_row(op, lists, index)
-        rows_on.setdefault(tensor.device, []).append(index)
-
-    jobs = []
-    for device, rows in rows_on.items():
-        plan = _plan(op, device, lists, keys)
-        left = rows if plan is None else sorted(set(rows).intersection(plan.refused))
-        for index in left:
-            validation.check_row(op, lists, index)
-        validation.check_overlap(op, lists, left)
-        jobs.append((device, plan, left))
-
-    # An input that is also an output, such as skip=found_inf, must look the same to every row.
-    outputs = {id(shared[name]) for name in _OUTPUTS if name in shared}
-    shared = {
-        name: tensor.clone() if name not in _OUTPUTS and id(tensor) in outputs else tensor
-        for name, tensor in shared.items()
-    }
-    for device, plan, left in jobs:
-        _run(op, device, plan, left, lists, numbers, keys, shared)
-
-
-def _run(
-    op: Op,
-    device: torch.device,
-    plan: Any,
-    left: Sequence[int],
-    lists: list[Column],
-    numbers: Sequence[float],
-    keys: Sequence[int] | None,
-    shared: dict[str, Tensor],
-) -> None:
-    # Shared tensors visit the device, and those that were written go home again.
-    here = {name: t if t.device == device else t.to(device) for name, t in shared.items()}
-    if plan is not None:
-        _launch(plan, device, numbers, here)
-    if left:
-        with torch.no_grad(), _without_autocast(device):
-            for index in left:
-                tensors = [None if column is None else column[index] for column in lists]
-                row = Row(tensors, here, index, index if keys is None else keys[index])
-                row.clear_sums()
-                op.reference(row, *numbers)
-    for name in _OUTPUTS:
-        if name in shared and here[name] is not shared[name]:
-            shared[name].copy_(here[name])
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
-
-
-def _launch(
-    plan: Any, device: torch.device, numbers: Sequence[float], shared: dict[str, Tensor]
-) -> None:
-    if device.type == "cpu":
-        plan.run(numbers, shared, backends.backend(device), torch.get_num_threads())
-        return
-    with torch.cuda.device(device):
-        scratch = None
-        if not shared.keys().isdisjoint(("sums", "total", "found_inf")):
-            # From torch's allocator, which keeps it safe for this stream and for graph capture.
-            scratch = torch.empty(plan.scratch_doubles, dtype=torch.float64, device=device)
-        plan.run(numbers, shared, scratch, torch.cuda.current_stream(device).cuda_stream)
+def present(column: Sequence[Any]) -> list[Any]:
+    """All but each None."""
+    return list(compress(column, map(is_not, column, repeat(None))))

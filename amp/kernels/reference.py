@@ -161,32 +161,3 @@ def read_weights(row: Row) -> None:
 
 def write_weights(row: Row) -> None:
     row.store_weight(row.load(0))
-
-
-def update_scale(
-    row: Row,
-    growth: float,
-    backoff: float,
-    interval: float,
-    hysteresis: float,
-    floor: float,
-    ceiling: float,
-    forgive: bool,
-) -> None:
-    scale, clean, strikes, flag = (t.reshape(()) for t in row.tensors[:4])
-    scale, overflow = scale.to(formats.sum_dtype(scale.device)), flag != 0
-    if row.has(4):
-        row.store(4, torch.where(overflow, row.tensors[4] + 1, 0))
-
-    lowered = (scale * backoff).clamp(min=floor)
-    if row.has(5):
-        lowered = torch.where(row.tensors[5].isfinite().all(), lowered, lowered.clamp(min=1))
-    grown = (scale * growth).clamp(max=ceiling)
-    strikes = torch.where(overflow, strikes + 1, 0 if forgive else strikes)
-    clean = torch.where(overflow, 0, clean.clamp(max=2**31 - 2) + 1)
-    due = ~overflow & (clean.to(scale.dtype) >= interval)
-
-    scale = torch.where(overflow & (strikes >= hysteresis), scale.minimum(lowered), scale)
-    row.store(0, torch.where(due & grown.float().isfinite(), grown, scale))
-    row.store(1, torch.where(due, 0, clean))
-    row.store(2, torch.where(due, 0, strikes))

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp.kernels import backends, table
-from amp.kernels.apply import multi_tensor_apply
+from amp.kernels import extensions, launch, table
 from amp.kernels.formats import HISTOGRAM_BINS
 
 _AVERAGING = (0.01, 0.1, 1.0, 1.0, True, 0.9, 0.99, 1e-3, True, True, 0.0)
+_SCHEDULE = (2.0, 0.5, 2, 1, 2.0**-14, 2.0**24, False)
 _NUMBERS = {
     table.SCALE: (0.5, 0),
     table.AXPBY: (0.5, 2.0, True, True),
     table.HISTOGRAM: (),
     table.READ_WEIGHTS: (),
     table.WRITE_WEIGHTS: (),
-    table.UPDATE_SCALE: (2.0, 0.5, 2, 1, 2.0**-14, 2.0**24, False),
+    table.UPDATE_SCALE: _SCHEDULE,
+    table.NOTE_PASS: (),
+    table.COUNT_PASSES: (*_SCHEDULE, True, 3),
+    table.KEEP_FINITE: (),
     table.ADAM: _AVERAGING,
     table.SGD: (*_AVERAGING[:5], 0.9, 0.1, False, False),
     table.ADAGRAD: (*_AVERAGING[:5], 1e-3, 0.0),
@@ -38,17 +42,20 @@ _ROWS = (
     (1, 0, torch.float16),
 )
 _HALF_COLUMNS = ("x", "grad", "companion")
-_INTEGER_COLUMNS = ("clean", "strikes", "overflow", "streak")
+# Of those with one number per row; the others are int32.
+_FLOAT_COLUMNS = ("scale", "loss", "after", "step", "exp_avg_sq")
+_LONG_COLUMNS = ("count", "spare_count")
 _RARE_COLUMNS = ("carry", "max_exp_avg_sq")  # left out of the aligned rows, as in training
 
 
 def verify(device: torch.device) -> None:
     """Raise RuntimeError, naming the kernel, unless the fastest back end agrees."""
-    fastest = backends.available(device)[0]
+    fastest = extensions.available(device)[0]
     with _synchronising(device):
-        for op in _NUMBERS:
-            expected = _results(op, torch.device("cpu"), "torch")
-            for name, got in _results(op, device, fastest).items():
+        # A launch that wants no sums runs other kernels.
+        for op, with_sums in itertools.product(_NUMBERS, (True, False)):
+            expected = _results(op, torch.device("cpu"), "torch", with_sums)
+            for name, got in _results(op, device, fastest, with_sums).items():
                 if not _close(got.cpu(), expected[name]):
                     raise RuntimeError(f"{op.name} gave a wrong `{name}` on the {fastest} back end")
 
@@ -71,7 +78,9 @@ def _close(got: Tensor, expected: Tensor) -> bool:
     return torch.allclose(got, expected, rtol=rtol, atol=1e-6, equal_nan=True)
 
 
-def _results(op: table.Op, device: torch.device, backend: str) -> dict[str, Tensor]:
+def _results(
+    op: table.Op, device: torch.device, backend: str, with_sums: bool
+) -> dict[str, Tensor]:
     generator = torch.Generator("cpu").manual_seed(0)  # the user's random stream stays untouched
 
     def tensor(column: int, size: int, offset: int, half: torch.dtype) -> Tensor | None:
@@ -79,8 +88,9 @@ def _results(op: table.Op, device: torch.device, backend: str) -> dict[str, Tens
         if (name in _RARE_COLUMNS and not offset) or (name, half) == ("companion", torch.float32):
             return None
         if column >= op.dense:
-            dtype = torch.int32 if name in _INTEGER_COLUMNS else torch.float32
-            return torch.full([], offset + size % 2, dtype=dtype, device=device)
+            whole = torch.int64 if name in _LONG_COLUMNS else torch.int32
+            dtype = torch.float32 if name in _FLOAT_COLUMNS else whole
+            return torch.full([], (offset + size + column) % 3, dtype=dtype, device=device)
         values = torch.rand(size + offset, generator=generator, dtype=torch.float32, device="cpu")
         if name == "x" and size == 1:
             values[0] = torch.inf
@@ -94,13 +104,14 @@ def _results(op: table.Op, device: torch.device, backend: str) -> dict[str, Tens
         "scale": filled(4, torch.float32),
         "sum_sq": filled(9, torch.float64),
         "stats": filled(2, torch.float64, len(_ROWS), 2),
-        "sums": filled(0, torch.float64, len(_ROWS), 2),
-        "total": filled(0, torch.float64),
-        "found_inf": filled(0, torch.int32),
         "histogram": filled(0, torch.int64, len(_ROWS), HISTOGRAM_BINS),
     }
-    with backends.forced(backend):
-        multi_tensor_apply(op, lists, _NUMBERS[op], **shared)
+    if op is table.KEEP_FINITE:
+        shared["stats"][::2] = torch.inf
+    if with_sums:
+        shared["sums"] = filled(0, torch.float64, len(_ROWS), 2)
+        shared["total"], shared["found_inf"] = filled(0, torch.float64), filled(0, torch.int32)
+    launch.run_anywhere(lambda _: backend, op, [*lists], _NUMBERS[op], None, shared)
     for name, column in zip(op.columns, lists, strict=True):
         shared |= {f"{name}[{i}]": t for i, t in enumerate(column) if t is not None}
     return shared

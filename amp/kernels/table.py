@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from amp.kernels import reference, reference_updates
+from amp.kernels import reference, reference_guards, reference_updates
 
 
 @dataclass(frozen=True)
 class Op:
+    name: str
     reference: Callable[..., None]
     columns: tuple[str, ...]
     written: tuple[int, ...]
@@ -18,15 +19,12 @@ class Op:
     numbers: tuple[str, ...]
     needs: tuple[str, ...]  # shared tensors that it cannot do without
 
-    @property
-    def name(self) -> str:
-        return self.reference.__name__
-
 
 def _op(function: Callable[..., None], columns: str, numbers: str = "", needs: str = "") -> Op:
     """In `columns`, * marks a list that is written, ? an optional one, | the per-row numbers."""
     names = columns.replace("|", " ").split()
     return Op(
+        function.__name__,
         function,
         columns=tuple(name.rstrip("*?") for name in names),
         written=tuple(i for i, name in enumerate(names) if "*" in name),
@@ -38,6 +36,7 @@ def _op(function: Callable[..., None], columns: str, numbers: str = "", needs: s
 
 
 _UPDATE = "grad param* companion*?"
+_SCHEDULE = "growth backoff interval hysteresis floor ceiling forgive"
 _DESCENT = "lr weight_decay grad_factor max_norm decoupled"
 _AVERAGING = f"{_DESCENT} beta1 beta2 eps bias_correction grad_averaging option"
 
@@ -47,9 +46,7 @@ HISTOGRAM = _op(reference.histogram, "x", needs="histogram")
 READ_WEIGHTS = _op(reference.read_weights, "out* param companion?")
 WRITE_WEIGHTS = _op(reference.write_weights, "value param* companion*?")
 UPDATE_SCALE = _op(
-    reference.update_scale,
-    "| scale* clean* strikes* overflow streak*? loss?",
-    "growth backoff interval hysteresis floor ceiling forgive",
+    reference_guards.update_scale, "| scale* clean* strikes* overflow streak*? loss?", _SCHEDULE
 )
 ADAM = _op(
     reference_updates.adam, f"{_UPDATE} exp_avg* exp_avg_sq* max_exp_avg_sq*? | step*", _AVERAGING
@@ -68,4 +65,17 @@ LAMB_APPLY = _op(
 )
 NOVOGRAD = _op(
     reference_updates.novograd, f"{_UPDATE} exp_avg* | exp_avg_sq* step*", _AVERAGING, "stats"
+)
+
+# The engine's own bookkeeping, which is not public.
+NOTE_PASS = _op(reference_guards.note_pass, "| found* overflow* bad_loss* loss? skip*? latest*?")
+COUNT_PASSES = _op(
+    reference_guards.count_passes,
+    "| scale* clean* strikes* overflow* bad_loss* history* after*",
+    f"{_SCHEDULE} dynamic passes",
+)
+KEEP_FINITE = _op(
+    reference_guards.keep_finite,
+    "mean* variance* spare_mean* spare_variance* | count* spare_count*",
+    needs="stats",
 )

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from amp.kernels.backends import PLAIN_TYPES
+from amp.kernels.extensions import PLAIN_TYPES
 from amp.kernels.formats import HALF_DTYPES, HISTOGRAM_BINS, sum_dtype
 from amp.kernels.table import Op
 

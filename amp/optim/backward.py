@@ -2,129 +2,161 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from types import TracebackType
+import weakref
+from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import attrgetter
+from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp.optim.gradients import Gradients
-from amp.optim.measurement import Verdict, combined_loss
+from amp.kernels import rows
+from amp.optim.bystanders import others_within_reach
+from amp.optim.engine import Engine
+from amp.optim.gradients import Gradients, Pass, Phase
 from amp.scaling import LossScaler
+from amp.scaling.ledger import Debt
 from amp.torch_internals.optimizers import never_compiled
 from amp.torch_internals.tensors import local
+
+_weights = attrgetter("table.weights")
+
+
+class _WatchedExit:
+    """A `with` statement holds its bound `__exit__` for as long as it runs.
+
+    An interrupt can strike where no `finally` sees it, and then this is how a block is known to be
+    over.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+
+    def __get__(self, block: ScaledBackward | None, owner: type | None = None) -> Any:
+        if block is None:
+            return self.function
+        block.exit = weakref.ref(bound := MethodType(self.function, block))
+        return bound
 
 
 class ScaledBackward:
     """A context manager that yields the scaled loss, and leaves true gradients behind.
 
-    The `named` optimizers answer to the scaler. The loss may reach the parameters of
-    `bystanders` too, as a generator's reaches the critic; theirs are only unscaled.
+    The `engines` answer to the scaler. The loss may reach other parameters too, as a generator's
+    reaches the critic. With `bystanders`, the gradients of those are unscaled as well.
     With no `loss` it yields None, for a backward from gradients that are scaled already.
+    `once_per_step` has the scaler count all the passes of a step as one.
     """
+
+    exit: Any = None
 
     def __init__(
         self,
         loss: Tensor | None,
         scaler: LossScaler,
-        named: Sequence[Gradients],
-        bystanders: Sequence[Gradients] = (),
+        engines: Sequence[Engine],
         *,
+        bystanders: bool = False,
         delay_unscale: bool = False,
         delay_overflow_check: bool = False,
+        once_per_step: bool = False,
     ) -> None:
-        self.loss, self.scaler, self.named = loss, scaler, named
-        # One that an enclosing block is using belongs to that block.
-        self.bystanders = [other for other in bystanders if other.active is None]
-        self.everyone = [*named, *self.bystanders]
-        self.delay_unscale, self.delay_overflow_check = delay_unscale, delay_overflow_check
+        self.loss, self.scaler, self.named = loss, scaler, list(map(Engine.refresh, engines))
+        self.others = others_within_reach(engines) if bystanders else []
+        self.delays_unscale, self.delays_check = delay_unscale, delay_overflow_check
+        self.passes = 0 if delay_overflow_check or once_per_step else 1
 
     @never_compiled
     def __enter__(self) -> Tensor | None:
-        self._borrow_from_enclosing_block()
-        self.scaler.follow(self.everyone[0].plan.device)
-        # A copy: gradients are unscaled by the scale that their backward used, whatever follows.
-        scale = None if self.scaler.is_unit else self.scaler.scale.clone()
-        loss = self.loss
-        if loss is not None and loss.dtype != torch.float64:
+        scaler, loss, everyone = self.scaler, self.loss, self.named + self.others
+        self.borrowed = _borrow(self.named) if Phase.IN_BACKWARD in map(_phase, self.named) else ()
+        scaler.follow(everyone[0].table.device)
+        scale = None if scaler.is_unit else scaler.scale.clone()
+        if loss is not None and loss.dtype not in (torch.float32, torch.float64):
             loss = loss.float()
-        self.seen_loss = None if loss is None else _as_one_number(loss)
-
-        taken = _divide_shared_weights(self.everyone)
-        for index, gradients in enumerate(self.everyone):
-            current = gradients.open(self.scaler, scale, taken[index])
-            if index < len(self.named):
-                current.named = True
-                current.loss = combined_loss(self.seen_loss, current.loss)
+        self.seen = loss if loss is None else _as_one_number(loss)
         self.scaled = None if loss is None or scale is None else loss * scale.to(loss.device)
+        running = self.exit if self.exit and self.exit() else None  # None: entered by hand
+        taken = _divide_shared_weights(everyone) if everyone[1:] else [()]
+        for gradients, rows_of_others in zip(everyone, taken, strict=True):
+            named = gradients in self.named
+            own = scaler, scale, scaler.generation, named, self.seen, rows_of_others, running
+            gradients.begin(Pass(*own))
         return loss if self.scaled is None else self.scaled
 
+    @_WatchedExit
     @never_compiled
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self._finish()
-        else:
-            for gradients in self.everyone:
-                gradients.abandon()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self._finish(self.named + self.others)
+        finally:
+            for gradients in self.named + self.others:
+                gradients.abandon()  # if it has not ended
+            for gradients, outer in self.borrowed:
+                gradients.begin(outer.again())
         if self.scaled is not None and self.scaled.requires_grad:
             self.scaled.register_hook(_refuse_late_backward)
-        for gradients, outer in self.borrowed:
-            if outer.scaler is not None:
-                gradients.open(outer.scaler, outer.scale)
 
-    def _borrow_from_enclosing_block(self) -> None:
-        self.borrowed = [(g, g.active) for g in self.named if g.active is not None]
-        if any(outer.named for _, outer in self.borrowed):
-            raise RuntimeError(
-                "This optimizer is already inside amp.scale_loss. End that block first, or add "
-                "the losses up and scale the sum."
-            )
-        for gradients, _ in self.borrowed:
-            gradients.close()
-
-    def _finish(self) -> None:
-        for gradients in self.everyone:
-            if gradients.peers is not None:
-                gradients.peers.after_backward()
-        if not self.delay_unscale:
-            self._unscale()
+    def _finish(self, everyone: list[Gradients]) -> None:
+        for peers in filter(None, map(_peers, everyone)):
+            peers.after_backward()
+        table = everyone[0].table
+        if everyone[1:] or self.delays_unscale or table.mastered < len(table.weights):
+            rows.separate_gradients(_once_each(everyone) if everyone[1:] else table.weights)
+        if self.delays_unscale:
+            self._leave_scaled()
             return
-        for gradients in self.everyone:
+        for gradients in self.named:
+            gradients.end()
+        for gradients in self.others:
+            gradients.end_alone()
+        self._note_overflow()
+
+    def _leave_scaled(self) -> None:
+        for gradients in self.named:
+            gradients.leave_scaled()
+            if self.seen is not None:
+                gradients.ledger.note(self.scaler, self.seen)
+        for gradients in self.others:
             # Nothing will come back for a bystander's, unless it or its peers have a pile.
-            if gradients in self.named or gradients.pile or gradients.peers:
+            if gradients.current.before is Phase.SCALED or gradients.peers:
                 gradients.leave_scaled()
             else:
-                gradients.close()
+                gradients.end()
 
-    def _unscale(self) -> None:
-        first = self.named[0]
-        found = torch.zeros([1], dtype=torch.int32, device=first.plan.device)
-        loss = first.active.loss if first.active else self.seen_loss
-        for gradients in self.named:
-            gradients.close(found)
-        for gradients in self.bystanders:
-            gradients.close()
-        self.scaler._overflow_buf = found
-
+    def _note_overflow(self) -> None:
+        scaler, named, checks = self.scaler, self.named, not self.delays_check
+        if named[1:]:
+            _share_overflow(named, scaler)
         # As in Apex, a scale of 1 with no masters counts nothing.
-        counts = not self.scaler.is_unit or any(g.plan.master_at for g in self.named)
-        verdict = Verdict(self.scaler, found, loss, passes=0 if self.delay_overflow_check else 1)
-        verdict.delivered = not counts
-        for gradients in self.named:
-            gradients.record(verdict)
-        for gradients in self.named:
-            gradients.awaits_step = True
-            if self.delay_overflow_check:
-                gradients.measurement = None
-            else:
-                gradients.overflow |= found.to(gradients.overflow.device)
-        if not self.delay_overflow_check and not any(g.peers for g in self.named):
-            verdict.deliver()
+        counts = not scaler.is_unit or any(map(_has_masters, named))
+        debt = Debt(scaler, self.passes, scaler.manual_updates, paid=not counts)
+        for gradients in named:
+            gradients.ledger.note(scaler, self.seen, debt, checks, gradients is named[0])
+        for gradients in named:
+            if not checks:
+                gradients.put_off_check()
+            elif not any(map(_peers, named)):
+                gradients.ledger.pay(scaler)
+
+
+_phase, _peers, _has_masters = map(attrgetter, ("phase", "peers", "table.master_at"))
+
+
+def _borrow(named: Sequence[Gradients]) -> list[tuple[Gradients, Pass]]:
+    """End the passes of an enclosing block, in which these are bystanders."""
+    borrowed = [(g, g.current) for g in named if g.phase is Phase.IN_BACKWARD]
+    if any(outer.named for _, outer in borrowed):
+        raise RuntimeError(
+            "This optimizer is already inside amp.scale_loss. End that block first, or add "
+            "the losses up and scale the sum."
+        )
+    for gradients, _ in borrowed:
+        gradients.end()
+    return borrowed
 
 
 def _refuse_late_backward(_: Tensor) -> None:
@@ -136,23 +168,40 @@ def _refuse_late_backward(_: Tensor) -> None:
 
 def _as_one_number(loss: Tensor) -> Tensor:
     """Only whether it is finite matters."""
-    loss = local(loss.detach())
-    return (loss if loss.dim() == 0 else (loss * 0).sum()).float()
+    if type(loss) is Tensor and loss.numel() == 1 and loss.dtype is torch.float32:
+        return loss
+    return (local(loss.detach()) * 0).sum().float()
 
 
-def _divide_shared_weights(everyone: Sequence[Gradients]) -> list[set[int]]:
-    """Introduce optimizers that share weights, and give each the ids that it leaves to others."""
+def _once_each(everyone: Sequence[Gradients]) -> list[Tensor]:
+    weights = list(chain.from_iterable(map(_weights, everyone)))
+    return list(dict(zip(map(id, weights), weights, strict=True)).values())
+
+
+def _share_overflow(named: Sequence[Gradients], scaler: LossScaler) -> None:
+    """The optimizers of one block skip together."""
+    joint = torch.zeros_like(named[0].ledger.found)
+    for ledger in (gradients.ledger for gradients in named):
+        joint |= ledger.found.to(joint.device)
+        if scaler in ledger.debts and ledger.debts[scaler].open:
+            joint |= ledger.accounts[scaler].overflow.to(joint.device)
+    for gradients in named:
+        gradients.ledger.found.copy_(joint)
+
+
+def _divide_shared_weights(everyone: Sequence[Gradients]) -> list[Any]:
+    """Introduce optimizers that share weights, and give each the rows that it leaves to others."""
     taken: list[set[int]] = [set() for _ in everyone]
     for index, later in enumerate(everyone):
         for earlier in everyone[:index]:
-            if shared := later.plan.ids & earlier.plan.ids:
-                taken[index] |= shared
+            if shared := later.table.ids & earlier.table.ids:
+                taken[index] |= {r for r, w in enumerate(later.table.weights) if id(w) in shared}
                 later.sharers.add(earlier)
                 earlier.sharers.add(later)
-                later.awaits_step = True
-    for gradients in everyone:
+    for gradients, rows_of_others in zip(everyone, taken, strict=True):
         if gradients.sharers:
             gradients.settle()
-            gradients.materialize()
-            gradients.measurement = None
+            gradients.expose_masters(even_if_none=True)
+        if rows_of_others:
+            gradients.put_off_check()
     return taken

@@ -1,93 +1,151 @@
-"""What amp adds to an optimizer's `state_dict`. docs/checkpoints.md gives the format."""
+"""What amp adds to an optimizer's `state_dict`, and how that loads. See docs/checkpoints.md."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp.optim import loading
 from amp.optim.masters import Master, master_of
-from amp.optim.stash import Stash
+from amp.optim.state import StateFormat, inner_state
 
 VERSION = 1
 
+_ENTRY = "amp"
 # In the first group, because torch's loader keeps that when it runs before amp.initialize.
 _ROUNDING = "amp_rounding"
 
+# State that is known to have its parameter's shape. A checkpoint of another model shows here.
+_ELEMENTWISE = ("exp_avg", "momentum_buffer", "max_exp_avg_sq", "square_avg", "sum")
 
-def _has_torch_layout(saved: Any) -> bool:
-    return isinstance(saved, Mapping) and "state" in saved and "param_groups" in saved
 
-
-def with_masters(optimizer: Any, stash: Stash, saved: Any) -> Any:
-    if not isinstance(saved, dict):
-        return saved
-    plan = stash.refresh(optimizer).plan
-    if plan.master_at:
-        values = {key: master.value() for key, master in plan.master_at.items()}
-        saved["amp"] = {"version": VERSION, "masters": values}
-    if (rounding := stash.rounding_state()) is not None and _has_torch_layout(saved):
-        saved["param_groups"][0][_ROUNDING] = rounding.tolist()
+def add_masters(saved: dict[str, Any], values: Mapping[Any, Tensor]) -> dict[str, Any]:
+    """Write amp's entry: the fp32 `values`, by their parameters' positions in the optimizer."""
+    if values:
+        saved[_ENTRY] = {"version": VERSION, "masters": dict(values)}
     return saved
 
 
-def take_rounding(optimizer: Any, stash: Stash) -> None:
-    groups = optimizer.param_groups
-    if groups and (saved := groups[0].pop(_ROUNDING, None)) and stash.options.stochastic_rounding:
-        stash.rounding = torch.tensor(saved, dtype=torch.int64, device="cpu")
-
-
-def load(optimizer: Any, stash: Stash, saved: Any, load_own: Callable[[Any], Any]) -> Any:
-    """Check all of `saved`, let the optimizer load its part, and then load the masters."""
-    stash.refresh(optimizer)
-    if not isinstance(saved, Mapping):
-        return load_own(saved)
-    values = checked_masters(optimizer, saved.get("amp"))
-    own = {key: value for key, value in saved.items() if key != "amp"}
-    standard = _has_torch_layout(own)
-    if standard:
-        loading.check_state_shapes(optimizer, own)
-    with loading.without_dtype_warning():
-        result = load_own(own)
-    if standard:
-        per_tensor = stash.rule.per_tensor if stash.rule else ()
-        loading.restore_precision(optimizer, own, stash.state_dtype, per_tensor)
-    take_rounding(optimizer, stash)
-    for master, value in values:
-        load_master(master, value.to(master.weight.device, torch.float32))
-    return result
-
-
-def checked_masters(optimizer: Any, extra: Any) -> list[tuple[Master, Tensor]]:
-    if extra is None:
-        return []
-    version = extra.get("version") if isinstance(extra, Mapping) else None
-    if version != VERSION or not isinstance(extra.get("masters"), Mapping):
+def split_masters(saved: Mapping[str, Any]) -> tuple[dict[str, Any], Mapping[Any, Tensor]]:
+    """The optimizer's own part of a checkpoint, and what `add_masters` was given."""
+    own = dict(saved)
+    if (entry := own.pop(_ENTRY, None)) is None:
+        return own, {}
+    version = entry.get("version") if isinstance(entry, Mapping) else None
+    if version != VERSION or not isinstance(entry.get("masters"), Mapping):
         raise ValueError(
             f"The optimizer checkpoint's 'amp' entry has format version {version!r}, and this amp "
             f"reads version {VERSION} with its 'masters'. Upgrade amp-torch; nothing was loaded."
         )
+    return own, entry["masters"]
+
+
+def add_rounding(saved: dict[str, Any], rounding: Tensor | None) -> None:
+    if rounding is not None and _has_torch_layout(saved):
+        saved["param_groups"][0][_ROUNDING] = rounding.tolist()
+
+
+def take_rounding(optimizer: Any) -> list[int] | None:
+    groups = optimizer.param_groups
+    return groups[0].pop(_ROUNDING, None) if groups else None
+
+
+def _has_torch_layout(saved: Mapping[str, Any]) -> bool:
+    return "state" in saved and "param_groups" in saved
+
+
+def load(optimizer: Any, saved: Any, load_own: Callable[[Any], Any]) -> Any:
+    """Check all of `saved`, let the optimizer load its part, and then load the masters."""
+    if not isinstance(saved, Mapping):
+        return load_own(saved)
+    own, values = split_masters(saved)
+    pairs = _checked_masters(optimizer, values)
+    result = load_own(own)
+    for master, value in pairs:
+        value = value.to(master.weight.device, torch.float32)
+        if master.weight_was_written:  # the model was loaded or edited first
+            held = master.weight.detach()
+            value = with_low_bits(master.value(), value, held, [held.dtype])
+        master.assign(value)
+    return result
+
+
+def with_low_bits(now: Tensor, saved: Tensor, held: Tensor, dtypes: Sequence[Any]) -> Tensor:
+    """`saved` where one of `dtypes` rounds it to what the model has `held`. Else the model wins."""
+    agrees = torch.stack([saved.to(dtype) == held for dtype in dtypes]).any(0)
+    return torch.where(agrees, saved, now)
+
+
+def _checked_masters(optimizer: Any, values: Mapping[Any, Tensor]) -> list[tuple[Master, Tensor]]:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     found = []
-    for key, value in extra["masters"].items():
+    for key, value in values.items():
         if not 0 <= int(key) < len(params):
             raise ValueError(
                 f"The checkpoint has a master for parameter {key}, but the optimizer has only "
                 f"{len(params)} parameters. Build it as it was when the checkpoint was saved."
             )
-        loading.check_shape("master", key, value, params[int(key)])
+        check_shape("master", key, value, params[int(key)])
         if (master := master_of(params[int(key)])) is not None:
             found.append((master, value))
     return found
 
 
-def load_master(master: Master, value: Tensor) -> None:
-    if not master.weight_was_written:
-        master.assign(value)
-        return
-    # The model was loaded or edited first, and wins where the two disagree.
-    agrees = value.to(master.weight.dtype) == master.weight.detach()
-    master.assign(torch.where(agrees, value, master.value()))
+def load_state(
+    optimizer: Any,
+    load_own: Callable[[Any], Any],
+    state_format: StateFormat,
+    per_tensor: Sequence[str],
+    saved: Any,
+) -> Any:
+    """torch's loader rounds a half parameter's state to half, so that is taken from `saved`."""
+    if not (isinstance(saved, Mapping) and _has_torch_layout(saved)):
+        return load_own(saved)
+    check_state_shapes(optimizer, saved)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"Optimizer\.load_state_dict currently casts")
+        result = load_own(saved)
+    states = inner_state(optimizer)
+    for key, param in saved_params(optimizer, saved):
+        state, dtype = states.get(param, {}), state_format.dtype_for(param)
+        for name, value in saved["state"].get(key, {}).items():
+            if name == "step" or not isinstance(state.get(name), Tensor):
+                continue
+            if name in per_tensor:
+                state[name] = value.to(param.device, torch.float32, copy=True)
+            elif dtype not in (None, state[name].dtype) and value.is_floating_point():
+                state[name] = value.to(param.device, dtype, copy=True)
+        state_format.from_fp32(state, param, but=per_tensor)
+    return result
+
+
+def saved_params(optimizer: Any, saved: Mapping[str, Any]) -> Iterator[tuple[Any, Tensor]]:
+    """Pairs of a key in `saved` and the parameter that it stands for."""
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"The checkpoint's parameter groups hold {saved_sizes} parameters, the optimizer's "
+            f"{sizes}. Build the optimizer as it was when the checkpoint was saved."
+        )
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        yield from zip(saved_group["params"], group["params"], strict=True)
+
+
+def check_shape(what: str, key: Any, saved: Any, param: Tensor) -> None:
+    if not isinstance(saved, Tensor) or saved.shape != param.shape:
+        found = tuple(saved.shape) if isinstance(saved, Tensor) else type(saved).__name__
+        raise ValueError(
+            f"The checkpoint's {what} of parameter {key} has shape {found}, but the parameter has "
+            f"{tuple(param.shape)}. It was saved from another model; nothing was loaded."
+        )
+
+
+def check_state_shapes(optimizer: Any, saved: Mapping[str, Any]) -> None:
+    for key, param in saved_params(optimizer, saved):
+        for name in _ELEMENTWISE:
+            if (value := saved["state"].get(key, {}).get(name)) is not None:
+                check_shape(name, key, value, param)

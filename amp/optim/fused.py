@@ -5,15 +5,18 @@ Positional arguments and defaults are Apex's, and the state is laid out as torch
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim.optimizer import ParamsT
 
-from amp.optim import loading, rules
-from amp.optim.measurement import Measurement
+from amp import kernels
+from amp.kernels.apply import Launcher
+from amp.optim import checkpoint, rules
 from amp.torch_internals.optimizers import never_compiled
 
 
@@ -40,16 +43,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        batches = [self._batch(group["params"]) for group in self.param_groups]
-        grads = [grad for batch in batches for grad in batch.grads]
         shared = self._steering()
-        if grads and self.rule.needs_norm:
-            measurement = Measurement(grads[0].device)
-            measurement.add(grads, grads)
-            shared["sum_sq"] = measurement.total
+        batches = [self._batch(group["params"], shared) for group in self.param_groups]
+        if self.rule.needs_norm and (grads := [g for batch in batches for g in batch.grads]):
+            shared["sum_sq"] = kernels.l2norm(grads).total.square()
         for group, batch in zip(self.param_groups, batches, strict=True):
             if batch.params:
-                batch.shared = shared
+                increment_version(batch.params)
                 self.rule.apply(self.state, group, batch)
         return loss
 
@@ -57,17 +57,17 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Tensors for every launch of this step, such as a scale or a skip flag."""
         return {}
 
-    def _batch(self, params: list[Tensor]) -> rules.Batch:
-        grads, count = [param.grad for param in params], len(params)
-        batch = rules.Batch(grads, params, [None] * count, [*range(count)], self.rule.state_dtype)
-        return batch.with_gradients()
+    def _batch(self, params: list[Tensor], shared: dict[str, Tensor | None]) -> rules.Batch:
+        grads, states = [param.grad for param in params], list(map(self.state.get, params))
+        columns = params, params, [None] * len(params), [*range(len(params))]
+        launcher = Launcher(params[0].device if params else torch.device("cpu"))
+        steering = launcher, self.rule.state_format, 0.0, shared
+        return rules.Batch(grads, states, *columns, *steering).with_gradients()  # type: ignore[arg-type]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state_dict = self._in_own_layout(state_dict)
-        loading.check_state_shapes(self, state_dict)
-        with loading.without_dtype_warning():
-            super().load_state_dict(state_dict)
-        loading.restore_precision(self, state_dict, self.rule.state_dtype, self.rule.per_tensor)
+        saved, rule = self._in_own_layout(state_dict), self.rule
+        load = super().load_state_dict
+        checkpoint.load_state(self, load, rule.state_format, rule.per_tensor, saved)
 
     def _in_own_layout(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Fill in options that torch or Apex do not save, and move Apex's per-group state."""
@@ -92,6 +92,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             for name in self.defaults.keys() & own.keys():
                 group.setdefault(name, own[name])
         return {**saved, "state": state, "param_groups": groups}
+
+
+def rule_for(optimizer: Any) -> rules.Rule | None:
+    """None unless its `step` is one that a kernel does the work of."""
+    kind = type(optimizer)
+    if isinstance(optimizer, FusedOptimizer):
+        inherits_step = inspect.unwrap(kind.step) is inspect.unwrap(FusedOptimizer.step)
+        return optimizer.rule if inherits_step else None
+    return rules.STOCK_RULES.get(kind)
 
 
 def _check_group(group: dict[str, Any]) -> None:

@@ -1,317 +1,444 @@
-"""The state of one optimizer's gradients from one step to the next.
-
-state      a weight's .grad holds        left by
-active     what this backward has made   close, leave_scaled, abandon
-pile       scaled sums, unchecked        the next block, or flush_pile
-deferred   one scaled gradient, checked  the step, or materialize
-neither    true values, or behind a master what it has read already
-"""
+"""One optimizer's gradients from one step to the next. docs/architecture.md draws the phases."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Collection, Sequence
-from itertools import compress
-from typing import Any, NamedTuple
-from weakref import WeakMethod, WeakSet
+from bisect import bisect_left
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import repeat
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from amp.optim import edits
-from amp.optim.buffers import GradientBuffers
-from amp.optim.masters import Master
-from amp.optim.measurement import Measurement, Verdict
-from amp.optim.options import StepOptions
-from amp.optim.peers import Peers
-from amp.optim.plan import Plan
-from amp.optim.unscaling import Pass
-from amp.optim.watching import OnDemand, mark_read, watch
+from amp.kernels import table as ops
+from amp.kernels.apply import present
+from amp.kernels.reference import plus
+from amp.optim.master_gradients import (
+    Edits,
+    Gradient,
+    MasterGradients,
+    Place,
+    is_odd,
+    mark_read,
+    true_sum,
+)
+from amp.optim.table import ParamTable
 from amp.scaling import LossScaler
-from amp.torch_internals.tensors import ignoring_subclasses, zero_each
+from amp.scaling.ledger import Debt, Ledger
+from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, is_view, zero_each
 
 
-class Deferred(NamedTuple):
-    """Masters whose gradient is still only the scaled half one."""
+class Phase(Enum):
+    EMPTY = auto()  # no backward since the last step or zero_grad, as far as amp knows
+    IN_BACKWARD = auto()  # `.grad` holds what this pass has made, and earlier sums are set aside
+    SCALED = auto()  # `.grad` holds scaled sums: a pile, which the next pass adds to
+    TRUE = auto()  # unscaled and added up
+    MEASURED = auto()  # the same, and the ledger has the masters' part of the norm
+    UPDATING = auto()  # inside `step`
+    SHARED = auto()  # stepped, but another optimizer still needs some of the gradients
 
-    masters: list[Master]
-    scale: Tensor | None
+
+SPENT = (Phase.EMPTY, Phase.SHARED)
+
+
+@dataclass(eq=False)
+class Pass:
+    """A backward at one scale, or several that add to one pile."""
+
+    scaler: LossScaler
+    scale: Tensor | None  # a copy, whatever happens to the scaler; None stands for 1
+    generation: int  # the scaler's, at that time
+    named: bool  # the user passed this optimizer, so an overflow counts against the scale
+    loss: Tensor | None = None
+    taken: Collection[int] = ()  # rows that another optimizer looks after
+    block: Callable[[], object] | None = None  # a weak reference that lasts as long as it runs
+    adopted: bool = False  # any gradient is part of the pile, even that of a later parameter
+    before: Phase = Phase.EMPTY
+    earlier: list[Any] | None = None  # each row's `.grad` from before, unless none had any
+    earlier_odd: Collection[int] = ()
+
+    def again(self) -> Pass:
+        """For a bystander that rejoins the block."""
+        return Pass(self.scaler, self.scale, self.generation, False, None, self.taken, self.block)
+
+
+class Peers:
+    """The other processes that train with an optimizer. amp.distributed has one for each engine.
+
+    With peers, a scaler hears of its backward passes in `step`, not when `scale_loss` ends, so
+    that the overflow flags and the norm can travel in one collective.
+    """
+
+    def next_backward(self, current: Pass, continues: bool) -> tuple[bool, bool]:
+        """Whether it may average what `.grad` holds, and whether sums may be local after it.
+
+        It `continues` if it adds to gradients that were left scaled.
+        """
+        return False, False
+
+    def after_backward(self) -> None:
+        """Runs while the gradients are still scaled."""
+
+    def agree(self, ledger: Ledger) -> None:
+        """Make the flags the same on every rank, and `total` the global squared norm."""
+        raise NotImplementedError
 
 
 class Gradients:
-    def __init__(self, plan: Plan, options: StepOptions) -> None:
-        self.plan = plan
-        self.options = options
+    def __init__(self, table: ParamTable, lean: bool = False) -> None:
+        self.table, self.lean = table, lean
+        self.phase = Phase.EMPTY
+        self.current: Any = None  # the Pass, while IN_BACKWARD or SCALED
+        self.ledger = Ledger(table.launch, table.weights, table.mastered)
         self.peers: Peers | None = None
-        self.skips = options.skips
-        self.overflow = torch.zeros([1], dtype=torch.int32, device=plan.device)
-        self.verdicts: dict[LossScaler, Verdict] = {}  # the latest of each scaler since the step
-        self.measurement: Measurement | None = None  # None: nobody has checked these gradients
-        self.active: Pass | None = None  # inside scale_loss
-        self.pile: Pass | None = None  # left scaled by delay_unscale
-        self.deferred: Deferred | None = None
         self.sharers: WeakSet[Gradients] = WeakSet()  # of optimizers with a parameter in common
-        self.awaits_step = False
-        self.has_sparse = False
-        self.thread = threading.get_ident()
-        self.was_named = False
+        self._edits = Edits()
         self._unreduced = False  # holds sums from under DDP's no_sync
-        self._buffers = GradientBuffers()
-        self._wide_sums: dict[Tensor, Tensor] = {}
-        self._edits = edits.EditWatcher()
-        self._on_demand: OnDemand | None = None
-        self._kept_for_sharers = False
+        self._unflagged = False  # holds sums whose overflow would not have set the step's flag
+        self._own_rows()
 
-    def replan(self, plan: Plan) -> None:
-        self.plan = plan
-        self.overflow = self.overflow.to(plan.device)
-        self.measurement = None
-        self._buffers.clear()
-        self._wide_sums.clear()
+    def _own_rows(self) -> None:
+        self.sums = MasterGradients(self.table, self.lean)
+        self._wide_sums: dict[int, Tensor] = {}  # behind the half gradients that have no master
+        for master in self.table.masters:
+            master.owners.add(self)
+
+    def replace_table(self, build: Callable[[], ParamTable]) -> None:
+        """Between passes. The masters carry their gradients over."""
+        for master in self.table.masters:
+            master.follow_weight()
+        if self.phase is Phase.SCALED and not self.current.adopted:
+            self.flush()
+        self.expose_masters()
+        was_exposed, self.table = self.sums.place is Place.EXPOSED, build()
+        self._own_rows()
+        self.ledger.lay_out(self.table.launch, self.table.weights, self.table.mastered)
+        if was_exposed:
+            self.sums.expose([])
+        self.distrust()
 
     # ---- around a backward pass ----
 
-    @ignoring_subclasses
-    def open(self, scaler: LossScaler, scale: Tensor | None, taken: Collection[int] = ()) -> Pass:
-        """Get ready for gradients times `scale`, but for the weights whose ids are `taken`."""
-        if self.pile is not None and (self.sharers or not self.pile.continues_with(scaler)):
-            self.flush_pile()
-        masters, plain = self.plan.masters, self.plan.plain
-        if taken:
-            masters = [master for master in masters if id(master.weight) not in taken]
-            plain = [param for param in plain if id(param) not in taken]
-        self.active = current = Pass(masters, plain, scaler, scale)
-        if self.pile is None:
-            self._notice_user_changes(masters)
-            self.materialize()
-            current.set_aside()
+    def begin(self, current: Pass) -> None:
+        pile = self.current if self.phase is Phase.SCALED else None
+        if pile is None:
+            self._notice_changes(current.taken)
+        elif self.sharers or (pile.scaler, pile.generation) != (current.scaler, current.generation):
+            self.flush()
+            pile = None
         else:
-            self._notice_cleared_pile(masters)
-            current.loss, current.named = self.pile.loss, self.pile.named
-
-        reduces = holds_back = False
+            self._notice_changes(in_pile=True)
+            current.named |= pile.named
+            current.scale, current.adopted = pile.scale, pile.adopted
+        if pile is None:
+            self._look_at_earlier(current)
+        current.before, self.current, self.phase = self.phase, current, Phase.IN_BACKWARD
+        if current.earlier is not None:
+            self.table.rows.clear(self._set_aside)
         if self.peers is not None:
-            reduces, holds_back = self.peers.next_backward(current, self.pile is not None)
-        if reduces and self._unreduced:
-            current.rescale_aside(masters_too=True)
-        self._unreduced = holds_back or (self._unreduced and not reduces)
-        return current
+            reduces, holds_back = self.peers.next_backward(current, pile is not None)
+            if reduces and self._unreduced:
+                self._hand_back(masters_too=True)
+            self._unreduced = holds_back or (self._unreduced and not reduces)
 
-    def abandon(self) -> None:
-        current, self.active = self.active, None
-        if current is not None and self.pile is None:
-            current.abandon()
+    def _look_at_earlier(self, current: Pass) -> None:
+        grads, absent, current.earlier_odd = self.table.rows.gradients()
+        if current.named or self.peers or len(absent) == len(grads):
+            self.sums.widen(grads)
+        if len(absent) == len(grads):
+            return
+        mastered = self.table.mastered
+        # A bystander's half gradients are kept, since the backward may not reach it at all.
+        if current.named:
+            grads[:mastered] = [None] * mastered
+        # A view may be of a DDP bucket, which this backward overwrites.
+        stop = len(grads) if current.scale is not None else self.table.halves
+        if any(map(is_view, present(plain := grads[mastered:stop]))):
+            grads[mastered:stop] = [g.clone() if g is not None and is_view(g) else g for g in plain]
+        current.earlier = grads
+
+    @property
+    def _set_aside(self) -> int:
+        """The rows before this. With nothing to unscale, autograd may as well add fp32 in place."""
+        return self.table.halves if self.current.scale is None else len(self.table.weights)
+
+    @ignoring_subclasses
+    def _hand_back(self, masters_too: bool) -> None:
+        """Give the sums so far back to autograd, at this pass's scale."""
+        current, table = self.current, self.table
+        totals, current.earlier = current.earlier or [None] * len(table.weights), None
+        self.sums.widen(totals)
+        totals[: table.mastered] = [None] * table.mastered
+        if masters_too and self.sums.place is not Place.NOWHERE:
+            self.sums.expose([])
+            totals[: table.mastered] = self.sums.column([])
+            self.sums.drop(set(range(table.mastered)).difference(current.taken))
+        for row, total in enumerate(totals[: self._set_aside]):
+            if total is not None and row not in current.taken:
+                weight, scale = table.weights[row], current.scale
+                scaled = total if scale is None else total * scale.to(total.device)
+                scaled = scaled if weight.grad is None else plus(scaled, weight.grad)
+                weight.grad = scaled.to(weight.dtype)
 
     def leave_scaled(self) -> None:
-        current, self.active = self.active, None
-        if current is not None:
-            current.rescale_aside(masters_too=False)
-            current.keep_sums_visible()
-            for master in current.masters:
-                if master.param.grad is not None:
-                    mark_read(master.weight.grad)
-            self.pile, self.measurement, self.awaits_step = current, None, True
+        if self.current.earlier is not None:
+            self._hand_back(masters_too=False)
+        if self.sums.place is not Place.NOWHERE:
+            self._fill_halves()
+            self.table.rows.mark_read(Tensor, Gradient, True)
+        self.current.loss, self.phase = None, Phase.SCALED
+
+    def end(self) -> None:
+        """Unscale, and add to the earlier gradients. A named pass reports to `ledger.found`."""
+        current, table = self.current, self.table
+        grads, absent, odd = table.rows.gradients()
+        for row in current.taken:
+            grads[row] = None
+        if not current.named and not self._has_work(grads):
+            self._put_back()
+            return
+        measured = current.named and not self._unflagged
+        if table.mastered:
+            measured &= self._unscale_masters(grads[: table.mastered], absent, odd)
+        if table.mastered < len(grads):
+            self._unscale_plain(grads, absent, odd)
+        self._unflagged |= not current.named
+        self.phase, self.current = Phase.MEASURED if measured else Phase.TRUE, None
+
+    def _unscale_masters(self, halves: list[Any], absent: list[int], odd: list[int]) -> bool:
+        """Says whether the ledger has the sums of them all."""
+        current, sums = self.current, self.sums
+        if sums.place is Place.HALF or self.sharers:  # a bystander that was reached after all
+            (sums.expose if self.sharers else sums.widen)(current.earlier or [])
+        ledger = self.ledger if current.named else None
+        whole = sums.add(halves, odd and [r for r in odd if r < len(halves)], current.scale, ledger)
+        if absent:
+            self._fill_halves()
+        self.table.rows.mark_read(Tensor, Gradient, current.scale is not None)
+        return whole
+
+    def _has_work(self, grads: list[Any]) -> bool:
+        """Whether the backward gave any gradient that is not yet true, summed and in place."""
+        return bool(present(grads[: self._set_aside]))
+
+    def _unscale_plain(self, grads: list[Any], absent: list[int], odd: list[int]) -> None:
+        current, table, carries = self.current, self.table, None
+        found = self.ledger.found if current.named else None
+        if odd or current.earlier:
+            rows = {*odd, *absent, *current.earlier_odd, *range(table.mastered, table.halves)}
+            carries = self._add_irregular(grads, sorted(rows), found)
+        else:
+            self._wide_sums.clear()
+        fresh = grads[table.mastered :]
+        lists = [fresh, None if current.scale is None else fresh, carries]
+        table.launch(ops.SCALE, [*lists], (1, 0), scale=current.scale, found_inf=found)
 
     @ignoring_subclasses
-    def close(self, found_inf: Tensor | None = None) -> None:
-        """Unscale. With no flag to report to, the gradients are checked again in `step`."""
-        current, self.active, self.pile = self.active, None, None
-        if current is None:
+    def _add_irregular(self, grads: list[Any], rows: list[int], found: Tensor | None) -> list[Any]:
+        """Take out of `grads` those `rows` that cannot be added in place. Returns the carries."""
+        current, table = self.current, self.table
+        carries = (current.earlier or [])[: self._set_aside]
+        carries += [None] * (len(grads) - len(carries))
+        done, narrow = [], []
+        for row in rows[bisect_left(rows, table.mastered) :]:
+            weight, grad, earlier = table.weights[row], grads[row], carries[row]
+            if grad is None:
+                if earlier is not None and row not in current.taken:
+                    weight.grad = earlier
+            elif is_odd(grad) or is_odd(earlier):
+                weight.grad, grads[row] = true_sum(grad, current.scale, earlier), None
+                done.append(weight.grad)
+            elif earlier is None:
+                self._wide_sums.pop(row, None)
+            elif row < table.halves:
+                narrow.append(row)
+        table.launch(ops.SCALE, [done, None, None], (1, 0), found_inf=found)
+        if narrow:
+            self._add_in_fp32(narrow, grads, carries, found)
+        return carries[table.mastered :]
+
+    def _add_in_fp32(
+        self, rows: list[int], grads: list[Any], earlier: list[Any], found: Tensor | None
+    ) -> None:
+        """A half gradient with no master shows its rounded sum. As with weights, an edit wins."""
+        launch, wide = self.table.launch, self._wide_sums
+        wide.update({row: earlier[row].float() for row in rows if row not in wide})
+        sums, halves = [wide[row] for row in rows], [grads[row] for row in rows]
+        launch(ops.READ_WEIGHTS, [sums, sums, [earlier[row] for row in rows]])
+        launch(ops.SCALE, [halves, sums, sums], (1, 0), scale=self.current.scale, found_inf=found)
+        launch(ops.SCALE, [sums, halves, None], (1, 0))
+        for row in rows:
+            grads[row] = None
+
+    @ignoring_subclasses
+    def _fill_halves(self) -> None:
+        """A master with a gradient has a half one too, or `model.zero_grad()` would go unseen."""
+        halves, absent, _ = self.table.rows.gradients()
+        sums = self.sums.column(halves)
+        for row in absent:
+            if row < len(sums) and (total := sums[row]) is not None:
+                weight = self.table.weights[row]
+                like = total if is_odd(total) else weight
+                weight.grad = torch.zeros_like(like, dtype=weight.dtype)
+
+    def abandon(self) -> None:
+        """Drop what a failed backward left, and put the earlier gradients back."""
+        if self.phase is not Phase.IN_BACKWARD:
             return
-        if found_inf is None and current.named:  # its own pile, which another's block ends
-            self._finish_pile(current)
+        if self.current.before is Phase.SCALED:  # autograd has added to the pile in place
+            self.leave_scaled()
             return
-        if found_inf is None and not current.left_work():
-            current.abandon()
-            if current.scale is None:  # autograd may have added to them in place
-                self.measurement = None
-            return
-        measurement = self._unscale(current, found_inf)
-        whole = len(current.masters) + len(current.plain) == len(self.plan.ids)
-        self.measurement = None
-        if found_inf is not None and whole and current.exact:
-            self._keep(measurement)
-        if self.deferred is not None:
-            expose: Any = WeakMethod(self.expose)
-            params = [master.param for master in self.deferred.masters]
-            self._on_demand = OnDemand(params, lambda: expose()())
+        self.ledger.found.zero_()
+        self._put_back(failed=True)
+        if self.sums.place is not Place.HALF:
+            self.table.rows.clear(self.table.mastered)
+            self._fill_halves()
+            self.table.rows.mark_read(Tensor, Gradient, True)
 
-    def _keep(self, measurement: Measurement) -> None:
-        self.measurement = measurement
-        if self.options.max_grad_norm:
-            grads = self._all_grads()
-            watch(grads)
-            measurement.stamp(grads)
+    def abandon_if_over(self) -> None:
+        if self.phase is Phase.IN_BACKWARD and self.current.block and not self.current.block():
+            self.abandon()
 
-    def _unscale(self, current: Pass, found_inf: Tensor | None = None) -> Measurement:
-        lean = not self.options.materialize_master_grads and not self.sharers
-        measurement = Measurement(self.plan.device, found_inf)
-        deferred = current.unscale(measurement, None if lean else self._buffers, self._wide_sums)
-        self.deferred = Deferred(deferred, current.scale) if deferred else None
-        some_not = 0 < len(deferred) < len(current.masters)
-        if some_not and any(master.param.grad is not None for master in current.masters):
-            self.materialize()  # the update takes one kind of gradient for all masters
-        self.has_sparse |= current.saw_sparse
-        self.awaits_step = True
-        return measurement
+    @ignoring_subclasses
+    def _put_back(self, failed: bool = False) -> None:
+        current, weights = self.current, self.table.weights
+        stop = len(weights) if failed else self._set_aside
+        earlier = current.earlier or [None] * len(weights)
+        if current.taken:
+            earlier = [w.grad if r in current.taken else earlier[r] for r, w in enumerate(weights)]
+        if failed or current.earlier:
+            list(map(setattr, weights[:stop], repeat("grad"), earlier))
+        self.phase = Phase.TRUE if current.before is Phase.SCALED else current.before
+        self.current = None
 
-    def flush_pile(self) -> None:
-        """Unscale what delay_unscale left, and owe its scaler the outcome."""
-        pile, self.pile = self.pile, None
-        if pile is not None:
-            self._notice_cleared_pile(pile.masters)
-            self._finish_pile(pile)
+    def adopt(self, current: Pass) -> None:
+        """Take whatever `.grad` holds, now and until the next step, for a pile."""
+        self.current, self.phase, current.adopted = current, Phase.SCALED, True
 
-    def _finish_pile(self, pile: Pass) -> None:
-        self.measurement = None
-        measurement = self._unscale(pile)
-        if pile.named and pile.scaler is not None:
-            self.record(Verdict(pile.scaler, measurement.found_inf, pile.loss, passes=0))
-            self.overflow |= measurement.found_inf
-            if pile.exact and not self.sharers:
-                self._keep(measurement)
+    def flush(self) -> None:
+        """Unscale a pile, and owe its scaler the outcome."""
+        if self.phase is Phase.SCALED:
+            self._notice_changes(in_pile=True)
+            self.current.before = Phase.SCALED
+            self.end_alone()
 
-    def record(self, verdict: Verdict) -> None:
-        earlier = self.verdicts.get(verdict.scaler)
-        if earlier is not None and earlier is not verdict:
-            verdict.absorb(earlier)
-        self.verdicts[verdict.scaler] = verdict
-        self.skips = self.options.skips or verdict.scaler.dynamic
+    def end_alone(self) -> None:
+        """End a pass that no block answers for."""
+        current = self.current
+        self.end()
+        if current.named:
+            debt = Debt(current.scaler, 0, current.scaler.manual_updates)
+            self.ledger.note(current.scaler, None, debt, skips=True)
+
+    def put_off_check(self) -> None:
+        self.phase, self._unflagged = Phase.TRUE, True
 
     # ---- what the user may have done in between ----
 
-    def _notice_user_changes(self, masters: Sequence[Master]) -> None:
+    def _notice_changes(self, taken: Collection[int] = (), in_pile: bool = False) -> None:
         """Follow `model.zero_grad()`, and take in a backward that ran without scale_loss."""
-        self._stop_waiting()
-        touched = edits.touched(masters)
-        if not touched:
+        if not self.table.mastered or (in_pile and self.sums.place is Place.NOWHERE):
             return
-        self._drop_cleared(touched)
-        if all(master.weight.grad is None for master in touched):
+        cleared, changed = self.table.rows.touched(Gradient)
+        # When EMPTY, any gradient that a master has was put there by hand.
+        if cleared and self.phase is not Phase.EMPTY:
+            self.sums.drop(rows := set(cleared).difference(taken))
+            masters = map(self.table.masters.__getitem__, rows)
+            list(map(setattr, masters, repeat("grad_seen"), repeat(None)))
+            self.distrust()
+        if changed and (changed := [row for row in changed if row not in taken]):
+            self.distrust()
+            if unread := self._edits.sort_out(self.sums, changed, in_pile):
+                self._add_unscaled(unread)
+
+    def _add_unscaled(self, rows: list[int]) -> None:
+        halves, _, odd = self.table.rows.gradients()
+        fresh: list[Any] = [None] * self.table.mastered
+        for row in rows:
+            fresh[row], halves[row] = halves[row], None
+            mark_read(self.table.masters[row], scaled=False)
+        self.sums.widen(halves)
+        self.sums.add(fresh, [row for row in odd if row in rows], None)
+        if present(halves[: len(fresh)]):  # the others are spent, and must not pass for sums
+            self.sums.widen(fresh)
+        self.phase, self._unflagged = Phase.TRUE, True
+
+    def distrust(self) -> None:
+        if self.phase is Phase.MEASURED:
+            self.phase = Phase.TRUE
+
+    @property
+    def backward_scale(self) -> Tensor | None:
+        return self.current.scale if self.phase is Phase.IN_BACKWARD else None
+
+    def expose_masters(self, even_if_none: bool = False) -> None:
+        """Put the true gradients into the masters' `.grad`, where the user may change them."""
+        if self.sums.place is Place.EXPOSED:
             return
-        self._distrust_norm()
-        changes = self._edits.sort_out(touched, set(self.deferred.masters if self.deferred else ()))
-        for master in changes.zeroed:
-            if master.param.grad is not None:
-                master.param.grad.detach().zero_()
-        if changes.unread:
-            self.materialize()
-            self._unscale(Pass(changes.unread, [], None, None))
-            if len(changes.unread) < len(self.plan.masters):
-                self.materialize()
-            self.measurement = None
-
-    def _notice_cleared_pile(self, masters: Sequence[Master]) -> None:
-        """A pile is still to be read, so all that matters is whether the sums under it stand."""
-        touched = [master for master in edits.touched(masters) if master.param.grad is not None]
-        self._drop_cleared(touched)
-        for master in touched:
-            if master.weight.grad is not None and edits.is_zero(master.weight.grad):
-                master.param.grad = None
-
-    def _drop_cleared(self, masters: Sequence[Master]) -> None:
-        if not (self.awaits_step or self._kept_for_sharers):
-            return  # any gradient that a master has now was put there by hand
-        cleared = [master for master in masters if master.weight.grad is None]
-        for master in cleared:
-            if master.param.grad is not None:
-                master.param.grad = None
-                self._distrust_norm()
-        if cleared and self.deferred:
-            kept = [master for master in self.deferred.masters if master.weight.grad is not None]
-            self.deferred = Deferred(kept, self.deferred.scale) if kept else None
-
-    def _stop_waiting(self) -> None:
-        if self._on_demand is not None:
-            self._on_demand.cancel()
-            self._on_demand = None
-
-    def _distrust_norm(self) -> None:
-        if self.measurement is not None:
-            self.measurement.release()
+        if self.phase in (Phase.TRUE, Phase.MEASURED):
+            self._notice_changes()
+        if even_if_none or self.sums.place is not Place.NOWHERE:
+            running = self.phase is Phase.IN_BACKWARD
+            halves = self.current.earlier if running else self.table.rows.gradients()[0]
+            self.sums.expose(halves or [])
 
     # ---- for the step ----
 
-    @ignoring_subclasses
     def settle(self) -> None:
-        """Leave every gradient true, or deferred."""
-        for gradients in (self, *self.sharers):
-            gradients.flush_pile()
-        self._notice_user_changes(self.plan.masters)
+        """Leave every gradient true."""
+        if self.phase is Phase.SCALED or self.sharers:
+            for gradients in (self, *self.sharers):
+                gradients.flush()
+        self._notice_changes()
 
-    def materialize(self) -> None:
-        self._stop_waiting()
-        deferred, self.deferred = self.deferred, None
-        if deferred is not None:
-            fresh = Pass(deferred.masters, [], None, deferred.scale)
-            fresh.unscale(Measurement(self.plan.device), self._buffers, {})
-            self._distrust_norm()
+    def measure(self) -> tuple[list[Any], bool]:
+        """Check and sum up what the user could reach. Returns all, and whether any is sparse."""
+        table, ledger, sums = self.table, self.ledger, self.sums
+        grads, _, odd = table.rows.gradients()
+        grads[: table.mastered] = column = sums.column(grads)
+        shared: dict[str, Any] = {"total": ledger.total, "found_inf": ledger.overflow}
+        if self.phase is not Phase.MEASURED or sums.place is Place.EXPOSED or not table.mastered:
+            own = ledger.start_sums() | shared
+            if table.mastered:
+                table.launch(ops.SCALE, [column, None, None], (1, 0), scale=sums.scale, **own)
+        if plain := grads[table.mastered :]:
+            table.launch(ops.SCALE, [plain, None, None], (1, 0), sums=ledger.other_sums, **shared)
+        self.distrust()
+        suspects = grads if odd or sums.place is Place.EXPOSED else ()
+        return grads, any(map(getattr, suspects, repeat("is_sparse"), repeat(False)))
 
-    @ignoring_subclasses
-    def expose(self) -> None:
-        """Give the masters the gradients that the user expects to find."""
-        if self.active is None:
-            self.settle()
-            self.materialize()
+    def resume(self) -> None:
+        """In the middle of a step, for a closure's backward."""
+        self.ledger.clear()
+        self.phase = Phase.TRUE
 
-    def _all_grads(self) -> list[Tensor]:
-        masters = self.plan.weights if self.deferred else [m.param for m in self.plan.masters]
-        grads = [param.grad for param in masters + self.plan.plain]
-        return [grad for grad in grads if grad is not None]
-
-    def norm_is_current(self) -> bool:
-        return self.measurement is not None and self.measurement.describes(self._all_grads)
-
-    def measure(self) -> Measurement:
-        self.measurement = measurement = Measurement(self.plan.device, self.overflow)
-        grads: list[Any] = [master.param.grad for master in self.plan.masters]
-        grads += [param.grad for param in self.plan.plain]
-        present = [grad is not None for grad in grads]
-        weights = compress(self.plan.weights + self.plan.plain, present)
-        measurement.add(list(weights), list(compress(grads, present)))
-        if self.deferred:
-            halves = [master.weight for master in self.deferred.masters]
-            grads = [weight.grad for weight in halves]
-            measurement.add(halves, grads, scale=self.deferred.scale)
-        return measurement
-
-    @ignoring_subclasses
     def end_step(self) -> None:
-        self.awaits_step = False
-        needed = [other.plan.ids for other in self.sharers if other.awaits_step]
-        self._kept_for_sharers = bool(needed)
-        for master in self.plan.masters:
-            if not (needed and any(id(master.weight) in ids for ids in needed)):
-                master.param.grad = None
-        self.overflow.zero_()
-        self.verdicts = {}
-        self._forget()
+        waiting = self.sharers and [o for o in self.sharers if o.phase not in SPENT]
+        if waiting:
+            needed = frozenset[int]().union(*(other.table.ids for other in waiting))
+            weights = enumerate(self.table.weights[: self.table.mastered])
+            self.sums.drop([row for row, weight in weights if id(weight) not in needed])
+        else:
+            self.sums.clear()
+        self.ledger.clear()
+        self.phase, self._unflagged = Phase.SHARED if waiting else Phase.EMPTY, bool(waiting)
 
-    @ignoring_subclasses
-    def zero(self, set_to_none: bool) -> None:
-        """Clear the masters' side. A pending skip stays."""
-        self._stop_waiting()
-        self._kept_for_sharers = False
-        for master in self.plan.masters:
-            master.param.grad = None
-        halves = [weight for weight in self.plan.weights if weight.grad is not None]
+    def zero(self, set_to_none: bool, masters_only: bool) -> None:
+        """A skip that is due stays so."""
+        rows, stop = self.table.rows, self.table.mastered if masters_only else len(self.table.ids)
+        self.sums.clear()
         if set_to_none:
-            for weight in halves:
-                weight.grad = None
-        elif halves:
-            grads = [weight.grad.detach() for weight in halves if weight.grad is not None]
-            zero_each(grads)
-            for weight in halves:
-                mark_read(weight.grad, scaled=False)
-        if self.active is not None:
-            self.active.aside.clear()
-        self.pile, self.awaits_step, self._unreduced = None, False, False
+            rows.clear(stop)
+        elif grads := present(rows.gradients()[0][:stop]):
+            with UNWATCHED():
+                zero_each(list(map(Tensor.detach, grads)))
+        rows.mark_read(Tensor, Gradient, False)
         self._wide_sums.clear()
-        self._forget()
-
-    def _forget(self) -> None:
-        self._distrust_norm()
-        self.measurement = self.deferred = None
-        self.has_sparse = False
-        if not self.options.materialize_master_grads:
-            self._buffers.clear()
+        self._unreduced = self._unflagged = False
+        if self.phase is Phase.IN_BACKWARD:
+            self.current.earlier, self.current.before = None, Phase.EMPTY
+        elif self.phase is not Phase.UPDATING:
+            self.phase, self.current = Phase.EMPTY, None

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
-from weakref import WeakValueDictionary
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Literal
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
-from amp.kernels import multi_tensor_apply, table
-from amp.optim.watching import MasterParameter
-from amp.torch_internals.tensors import ignoring_subclasses, version_of
+from amp.kernels import extensions, multi_tensor_apply, table
+from amp.kernels.apply import Launcher
+from amp.kernels.formats import HALF_DTYPES, sum_dtype
+from amp.scaling import readback
+from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, version_of
+
+MasterKind = Literal["full", "compact"] | None
 
 # By the id of a weight or of its fp32 value. Models and optimizers own the masters, and a master
 # owns both tensors, so an id here is never stale and nothing is kept alive.
 _index: WeakValueDictionary[int, Master] = WeakValueDictionary()
+
+# torch's own attributes, from under those of MasterParameter.
+REAL_GRAD: Any = Tensor.grad
+_REAL_DATA: Any = Tensor.data
 
 
 class Master:
@@ -24,37 +35,49 @@ class Master:
     Compact: `param` is the bf16 weight and `companion` the int16 that completes it.
     """
 
-    __slots__ = ("__weakref__", "companion", "param", "param_seen", "weight", "weight_seen")
+    # The optimizer holds `param`. amp goes through `stored`, which has the same memory and version
+    # counter, and notices nothing. csrc/python/rows.h reads these fields.
+    __slots__ = (
+        *("__weakref__", "weight", "param", "stored", "companion", "owners", "loan"),
+        *("stored_seen", "weight_seen", "weight_agreed", "grad_seen", "grad_scaled"),
+    )
 
-    # The version counters when master and weight were last known to agree.
-    param_seen: int
+    # Version counters: the master's and the weight's when amp last set them, the weight's when
+    # the two last agreed, and that of the weight's gradient when amp read it.
+    stored_seen: int
     weight_seen: int
+    weight_agreed: int
+    grad_seen: int | None
 
     def __init__(self, weight: Tensor, exact: Tensor, compact: bool = False) -> None:
         """Takes over `exact`, the fp32 value, if it is laid out like the weight."""
-        self.weight = weight
         if compact:
-            self.param, self.companion = weight, torch.empty_like(weight, dtype=torch.int16)
+            self.__setstate__((weight, weight, torch.empty_like(weight, dtype=torch.int16)))
         else:
             # Through .data, or it could share a version counter with the weight it came from.
-            self.param, self.companion = MasterParameter(laid_out_like(weight, exact).data), weight
-            vars(self.param).update(vars(weight))  # tags that optimizers look for
-        self._register()
+            param = nn.Parameter(laid_out_like(weight, exact).data)
+            vars(param).update(vars(weight))  # tags that optimizers look for
+            self.__setstate__((weight, param, weight))
         self.assign(exact)
 
     def __getstate__(self) -> tuple[Tensor, Tensor, Tensor]:
-        adopt_writes([self])
+        if not self.compact:
+            reconcile([self])
         return self.weight, self.param, self.companion
 
+    @ignoring_subclasses
     def __setstate__(self, state: tuple[Tensor, Tensor, Tensor]) -> None:
         self.weight, self.param, self.companion = state
+        self.stored = self.param if self.compact else self.param.detach()
+        self.owners: WeakSet[Any] = WeakSet()  # the optimizers' gradients that it is part of
+        self.loan: Tensor | None = None
+        self.grad_seen, self.grad_scaled = None, False
         if not self.compact:
             self.param.__class__ = MasterParameter
-        self._register()
-        mark_in_step([self])
-
-    def _register(self) -> None:
+            if self.param.requires_grad:
+                self.param.register_hook(partial(_unscaled, id(self.param)))
         _index[id(self.weight)] = _index[id(self.param)] = self
+        self.mark_set()
 
     @property
     def compact(self) -> bool:
@@ -65,41 +88,216 @@ class Master:
         """Since the last step, as far as torch counts: `.data` writes show in the values only."""
         return version_of(self.weight) != self.weight_seen
 
+    @property
+    def may_be_written(self) -> bool:
+        return version_of(self.stored) != self.stored_seen or self.loan is not None
+
     def value(self) -> Tensor:
-        """The current fp32 value. That of a full master shares its memory."""
+        """The current fp32 value. That of a full master shares its memory, and may be written."""
         self.follow_weight()
         if not self.compact:
-            reconcile([self])
-            return self.param.detach()
+            self.lend()
+            return self.stored.detach()
         if self.weight.dtype != torch.bfloat16:  # the model was converted since
             return self.weight.detach().float()
         value = torch.empty_like(self.weight, dtype=torch.float32)
-        multi_tensor_apply(table.READ_WEIGHTS, [[value], [self.param], [self.companion]])
+        multi_tensor_apply(table.READ_WEIGHTS, [[value], [self.stored], [self.companion]])
         return value
 
     def assign(self, value: Tensor) -> None:
         """Set master and weight."""
         self.follow_weight()
         value = value.detach().to(self.weight.device, torch.float32)
-        multi_tensor_apply(table.WRITE_WEIGHTS, [[value], [self.param], [self.companion]])
-        mark_in_step([self])
+        multi_tensor_apply(table.WRITE_WEIGHTS, [[value], [self.stored], [self.companion]])
+        self.mark_set()
 
-    def follow_weight(self) -> bool:
-        """Catch up with `model.to(...)`, and say whether there was anything to do."""
-        own = self.companion if self.compact else self.param
+    def lend(self) -> None:
+        """Before someone may write the master. torch does not count every write, so the `loan`
+        keeps sums of both copies, which show by value which of them was written.
+        """
+        with torch.inference_mode(False):
+            reconcile([self])
+            self.loan = self._sums()
+
+    def follow_weight(self) -> None:
+        """Catch up with `model.to(...)`."""
+        own = self.companion if self.compact else self.stored
         if own.shape != self.weight.shape:
             fresh = torch.zeros_like(self.weight, dtype=own.dtype)
             moved = fresh if self.compact else fresh.copy_(self.weight.detach())
         elif (moved := laid_out_like(self.weight, own)) is own:
+            return
+        own.data, self.loan = moved, None
+        if not self.compact:
+            with UNWATCHED():
+                grad = REAL_GRAD.__get__(self.param)
+                REAL_GRAD.__set__(self.param, None)
+                _REAL_DATA.__set__(self.param, moved)
+                if grad is not None and grad.shape == moved.shape:
+                    REAL_GRAD.__set__(self.param, grad.to(moved.device))
+
+    @ignoring_subclasses
+    def follow_param(self) -> None:
+        """After someone may have given `param` other memory."""
+        if not self.stored.is_set_to(self.param):
+            self.stored.data = self.param
+            increment_version(self.stored)
+
+    def mark_set(self) -> None:
+        self.stored_seen, self.loan = version_of(self.stored), None
+        self.weight_seen = self.weight_agreed = version_of(self.weight)
+
+    def _sums(self) -> Tensor:
+        """As bits, so that NaN equals itself."""
+        sums = self.stored.new_empty(2, 2, dtype=sum_dtype(self.stored.device))
+        lists: list[Any] = [[self.stored, self.weight], None, None]
+        Launcher(sums.device)(table.SCALE, lists, (1, 0), sums=sums)
+        return sums.view(torch.int32)
+
+    def _is_ahead(self) -> Tensor | bool:
+        """Whether the master was written, and the weight was not."""
+        if version_of(self.weight) not in (self.weight_seen, self.weight_agreed):
             return False
-        in_step = version_of(self.param) == self.param_seen
-        grad, own.grad = own.grad, None
-        own.data = moved.detach()
-        if grad is not None and grad.shape == own.shape:
-            own.grad = grad.to(own.device)
-        if in_step:
-            self.param_seen = version_of(self.param)
-        return True
+        counted = version_of(self.stored) != self.stored_seen
+        if self.loan is None:
+            return counted
+        master_differs, weight_differs = (self._sums() != self.loan).any(1)
+        ahead = (master_differs | counted) & ~weight_differs
+        return bool(ahead) if readback.is_free_to_read(ahead) else ahead
+
+
+def reconcile(masters: Sequence[Master]) -> bool:
+    """Make full masters and their weights agree, and say whether torch saw a master written."""
+    written = [m for m in masters if version_of(m.stored) != m.stored_seen]
+    ahead: list[Master] = []
+    others: list[Master] = []
+    for master in masters:
+        master.follow_weight()
+        if isinstance(is_ahead := master._is_ahead(), Tensor):
+            weight = master.weight.data
+            weight.copy_(torch.where(is_ahead, master.stored.to(weight.dtype), weight))
+        (ahead if is_ahead is True else others).append(master)
+    _copy(table.WRITE_WEIGHTS, ahead)
+    _copy(table.READ_WEIGHTS, others)
+    increment_version([master.weight for master in written])
+    for master in written:
+        master.mark_set()
+    for master in masters:
+        master.weight_agreed, master.loan = version_of(master.weight), None
+    return bool(written)
+
+
+def publish(masters: Sequence[Master]) -> None:
+    """Round full masters into their weights, whatever those hold."""
+    for master in masters:
+        master.follow_param()
+        master.follow_weight()
+    _copy(table.WRITE_WEIGHTS, masters)
+    increment_version([master.weight for master in masters])
+    for master in masters:
+        master.mark_set()
+
+
+def _copy(op: table.Op, masters: Sequence[Master]) -> None:
+    """To the weights, or from them where they are not the rounded masters."""
+    if masters:
+        stored, weights = [m.stored for m in masters], [m.weight for m in masters]
+        lists = [stored, stored, weights] if op is table.READ_WEIGHTS else [stored, weights, None]
+        Launcher(stored[0].device)(op, [*lists])
+
+
+class MasterParameter(nn.Parameter):
+    """A full master as its optimizer holds it. It tells amp before it is written or its gradient
+    is used, so that a step which nobody looks into has nothing to check and no tensors to make.
+    """
+
+    @property
+    def grad(self) -> Tensor | None:
+        _expose_gradient(self, setting=False)
+        with UNWATCHED():
+            return REAL_GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        _expose_gradient(self, setting=value is not None)
+        with UNWATCHED():
+            REAL_GRAD.__set__(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def data(self) -> Tensor:
+        """Shares the version counter, where torch's has one of its own."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _REAL_DATA.__set__(self, value)
+
+    def detach(self) -> Tensor:
+        alias = super().detach()
+        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:  # which demands this class
+            alias.__class__ = MasterParameter
+        return alias
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        params = list(instances_in(cls, args, kwargs))
+        targets = (args[:1], {}) if _may_write(func) else ((), {"out": kwargs.get("out")})
+        lent = list(filter(None, map(master_of, instances_in(cls, *targets))))
+        for master in lent:
+            master.lend()
+        try:
+            for param in params:  # so that other subclasses among the arguments get their turn
+                param.__class__ = nn.Parameter
+            return func(*args, **kwargs)
+        finally:
+            for param in params:
+                param.__class__ = cls
+            for master in lent:
+                master.follow_param()
+
+
+extensions.PLAIN_TYPES.append(MasterParameter)
+
+_ESCAPES = ("detach", "data_ptr", "untyped_storage", "storage", "numpy", "__setitem__")
+
+
+def _may_write(func: Any) -> bool:
+    """Whether it may write its first argument, or hands out that one's memory."""
+    name = getattr(func, "__name__", "")
+    if name == "__set__":
+        return func.__self__ is _REAL_DATA
+    in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    return name in _ESCAPES or (in_place and name != "requires_grad_")
+
+
+def instances_in(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, list | tuple):
+            yield from instances_in(kind, value, {})
+        elif isinstance(value, kind):
+            yield value
+
+
+def _expose_gradient(param: Tensor, setting: bool) -> None:
+    master = _index.get(id(param))
+    for owner in () if master is None else master.owners:
+        owner.expose_masters(even_if_none=setting)
+
+
+def _unscaled(key: int, grad: Tensor) -> Tensor:
+    """A loss may use a master itself, as a weight penalty does."""
+    owners = list(_index[key].owners) if key in _index else []
+    for owner in owners:
+        owner.expose_masters(even_if_none=True)
+    scale = next((o.backward_scale for o in owners if o.backward_scale is not None), None)
+    return grad if scale is None else grad / scale.to(grad.device)
 
 
 def laid_out_like(model: Tensor, tensor: Tensor) -> Tensor:
@@ -119,43 +317,23 @@ def master_of(tensor: Tensor) -> Master | None:
     return _index.get(id(tensor))
 
 
-def mark_in_step(masters: Iterable[Master]) -> None:
-    for master in masters:
-        master.param_seen = version_of(master.param)
-        master.weight_seen = version_of(master.weight)
+def weight_of(param: Tensor) -> Tensor:
+    """The model's parameter that an optimizer's parameter stands for."""
+    master = master_of(param)
+    return param if master is None else master.weight
 
 
-@ignoring_subclasses
-def adopt_writes(masters: Iterable[Master]) -> bool:
-    """Carry each write to a master over to its weight, unless that was written too.
-
-    Says whether there was any.
-    """
-    written = [m for m in masters if version_of(m.param) != m.param_seen and not m.compact]
-    if written:
-        _take_written_weights([m for m in written if m.weight_was_written])
-        publish(written)
-    return bool(written)
+def needs_master(weight: Tensor, dtype: torch.dtype) -> bool:
+    return dtype in HALF_DTYPES and weight.requires_grad and not weight.is_inference()
 
 
-def reconcile(masters: Sequence[Master]) -> None:
-    """Settle writes on both sides of full masters. A fused update does the second half itself."""
-    adopt_writes(masters)
-    _take_written_weights(masters)
-
-
-def publish(masters: Sequence[Master]) -> None:
-    """Round full masters into their weights."""
-    for master in masters:
-        if master.param.device != master.weight.device:
-            master.follow_weight()
-    params, weights = [m.param for m in masters], [m.weight for m in masters]
-    multi_tensor_apply(table.WRITE_WEIGHTS, [params, weights, None])
-    mark_in_step(masters)
-
-
-def _take_written_weights(masters: Sequence[Master]) -> None:
-    params: list[Any] = [m.param for m in masters]
-    multi_tensor_apply(table.READ_WEIGHTS, [params, params, [m.weight for m in masters]])
-    for master in masters:
-        master.param_seen = version_of(master.param)
+def ensure_master(weight: Tensor, kind: MasterKind, exact: Tensor | None = None) -> Master:
+    compact = kind == "compact" and weight.dtype == torch.bfloat16
+    master = master_of(weight)
+    if master is not None and master.compact == compact:
+        if exact is not None:
+            master.assign(exact)
+        return master
+    if exact is None:
+        exact = weight.detach().float() if master is None else master.value().clone()
+    return Master(weight, exact, compact)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp.kernels.formats import HALF_DTYPES
-from amp.optim.masters import Master, adopt_writes, master_of
+from amp.kernels.rows import Rows, rows_of
+from amp.optim.masters import Master, MasterKind, ensure_master, master_of, needs_master, reconcile
 from amp.torch_internals.casting import settle_hook_order
-from amp.torch_internals.optimizers import find_hook, is_ordinary_forward
+from amp.torch_internals.optimizers import (
+    find_hook,
+    is_ordinary_forward,
+)
 from amp.torch_internals.tensors import is_sharded
-
-MasterKind = Literal["full", "compact"] | None
 
 
 class Fp32State:
@@ -50,28 +52,21 @@ class Fp32State:
 class AdoptWrites:
     """Runs before a model's forward, so that it sees what was written to its masters."""
 
-    def __init__(self) -> None:
-        self.masters: list[Master] = []
+    _rows: Rows | None = None
+
+    def __init__(self, masters: Sequence[Master] = ()) -> None:
+        self.masters, self._rows = list(masters), None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"masters": self.masters}
 
     def __call__(self, module: nn.Module, args: Any) -> None:
         if is_ordinary_forward(module):
-            adopt_writes(self.masters)
-
-
-def needs_master(weight: Tensor, dtype: torch.dtype) -> bool:
-    return dtype in HALF_DTYPES and weight.requires_grad and not weight.is_inference()
-
-
-def ensure_master(weight: Tensor, kind: MasterKind, exact: Tensor | None = None) -> Master:
-    compact = kind == "compact" and weight.dtype == torch.bfloat16
-    master = master_of(weight)
-    if master is not None and master.compact == compact:
-        if exact is not None:
-            master.assign(exact)
-        return master
-    if exact is None:
-        exact = weight.detach().float() if master is None else master.value().clone()
-    return Master(weight, exact, compact)
+            if self._rows is None:
+                weights = [master.weight for master in self.masters]
+                self._rows = rows_of(weights, weights, self.masters, len(weights))
+            if written := self._rows.written():
+                reconcile(written)
 
 
 @contextmanager
@@ -116,11 +111,10 @@ def attach_hooks(model: nn.Module, keep: bool = True) -> None:
             hook.masters = masters
     hook = find_hook(model, AdoptWrites)
     if hook is None and everything:
-        hook = AdoptWrites()
-        model.register_forward_pre_hook(hook, prepend=True)
+        model.register_forward_pre_hook(hook := AdoptWrites(), prepend=True)
         settle_hook_order(model)
     if hook is not None:
-        hook.masters = list(dict.fromkeys(everything))
+        AdoptWrites.__init__(hook, list(dict.fromkeys(everything)))
 
 
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

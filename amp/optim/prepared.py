@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable
@@ -11,10 +12,12 @@ from typing import Any
 import torch
 
 from amp.optim import checkpoint, masters
-from amp.optim.own_step import own_step, step_with_closure
-from amp.optim.stash import Stash
-from amp.optim.step import call_closure, fused_rule, fused_step
+from amp.optim.engine import Engine
+from amp.optim.fused import FusedOptimizer
 from amp.torch_internals import optimizers as internals
+
+# These do nothing that the engine's own `zero_grad` does not.
+_PLAIN_ZERO_GRADS = (None, torch.optim.Optimizer.zero_grad, FusedOptimizer.zero_grad)
 
 
 class _StableMethod:
@@ -30,98 +33,63 @@ class _StableMethod:
     def __get__(self, optimizer: Prepared | None, owner: type | None = None) -> Any:
         if optimizer is None:
             return self.function
-        stash = optimizer._amp_stash
-        bound = stash.bound_step and stash.bound_step()
+        engine = optimizer._amp_stash
+        bound = engine.bound_step and engine.bound_step()
         if bound is None or bound.__self__ is not optimizer:
             bound = MethodType(self.function, optimizer)
-            stash.bound_step = weakref.ref(bound)
+            engine.bound_step = weakref.ref(bound)
         return bound
 
 
 class Prepared:
-    _amp_stash: Stash
+    _amp_stash: Engine
     _amp_original: type
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(optimizer)(params)` gives a bare optimizer."""
+        return cls._amp_original(*args, **kwargs)
 
     @_StableMethod
     @internals.as_final_step
     @internals.never_compiled
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Update from the true gradients, unless they overflowed."""
-        stash = self._amp_stash
         internals.note_step_for_scheduler(self)
-        gradients = stash.refresh(self)
-        outer = gradients.active
-        if outer is not None and (outer.named or outer.scaler is None or gradients.sharers):
-            raise RuntimeError(
-                "optimizer.step() was called inside `with amp.scale_loss(...)`, where gradients "
-                "are still scaled. Move it below the block."
-            )
-        if outer is not None and outer.scaler is not None:  # inside another optimizer's block
-            gradients.close()
-            try:
-                return Prepared.step(self, *args, **kwargs)
-            finally:
-                gradients.open(outer.scaler, outer.scale)
-        step = stash.own_step or self._inherited("step")
-        by_name = "closure" in kwargs
-        closure = kwargs.pop("closure", None)
-        if not by_name and args and (args[0] is None or callable(args[0])):
-            closure, args = args[0], args[1:]
-
-        def step_with(evaluate: Callable[[], Any]) -> Any:
-            if by_name:
-                return step(*args, closure=evaluate, **kwargs)
-            return step(evaluate, *args, **kwargs)
-
-        loss = None
-        if closure is not None and _evaluates_once(self):
-            loss, closure = call_closure(closure), None
-        gradients.settle()
-        if closure is not None:
-            return step_with_closure(self, stash, gradients, step_with, closure)
-        rule = None if args or kwargs else fused_rule(self, stash, gradients)
-        if rule is not None:
-            fused_step(self, stash, gradients, rule)
-            return loss
-        result = own_step(self, stash, gradients, lambda: step(*args, **kwargs))
-        return result if loss is None else loss
+        return self._amp_stash.step(*args, **kwargs)
 
     @internals.never_compiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Clear the gradients of masters and model weights alike."""
         asked = kwargs.get("set_to_none", args[0] if args else None)
         set_to_none = getattr(self, "set_grad_none", True) if asked is None else asked
-        gradients = self._amp_stash.gradients_if_planned or self._amp_stash.refresh(self)
-        if masters.adopt_writes(gradients.plan.masters):
-            self._amp_stash.note_update_outside_step()
-        gradients.zero(set_to_none)
-        if hasattr(self._amp_original, "zero_grad"):
+        own = getattr(self._amp_original, "zero_grad", None)
+        is_plain = own is None or (set_to_none and own in _PLAIN_ZERO_GRADS)
+        self._amp_stash.zero_grad(set_to_none, masters_only=not is_plain)
+        if not is_plain:
             self._inherited("zero_grad")(*args, **kwargs)
-        else:
-            for param in gradients.plan.plain:
-                param.grad = None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = param_group.get("params") if isinstance(param_group, dict) else None
         if given is not None and not isinstance(given, torch.Tensor | set):
             param_group["params"] = given = list(given)
-        known = self._amp_stash.refresh(self).plan.ids
+        groups = self._amp_stash.optimizer.param_groups
         for entry in [given] if isinstance(given, torch.Tensor) else given or ():
             # torch would miss it: the groups hold the masters, not these weights.
-            if id(entry[1] if isinstance(entry, tuple) else entry) in known:
+            master = masters.master_of(entry[1] if isinstance(entry, tuple) else entry)
+            if master is not None and self._amp_stash.holds(master):
                 raise ValueError("some parameters appear in more than one parameter group")
+        count = len(groups)
         self._inherited("add_param_group")(param_group)
-        self._amp_stash.refresh(self)
+        for group in self._amp_stash.optimizer.param_groups[count:]:
+            self._amp_stash.hold(group["params"])
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        saved = self._inherited("state_dict")(*args, **kwargs)
-        return checkpoint.with_masters(self, self._amp_stash, saved)
+        self._amp_stash.refresh()
+        return self._amp_stash.state_dict(self._inherited("state_dict")(*args, **kwargs))
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         load = self._inherited("load_state_dict")
-        return checkpoint.load(
-            self, self._amp_stash, state_dict, lambda s: load(s, *args, **kwargs)
-        )
+        return self._amp_stash.load_state_dict(state_dict, lambda s: load(s, *args, **kwargs))
 
     def _inherited(self, name: str) -> Callable[..., Any]:
         return getattr(super(), name)
@@ -137,19 +105,21 @@ class Prepared:
     def __setstate__(self, state: dict[str, Any]) -> None:
         getattr(super(), "__setstate__", vars(self).update)(state)
         if "_amp_stash" in state:
-            vars(self)["_amp_stash"] = stash = state["_amp_stash"]
-            if (announce := vars(stash).get("announce_copy")) is not None:
-                announce(self)
+            engine = state["_amp_stash"]
+            if engine.optimizer not in (None, self):  # a shallow copy
+                engine = copy.copy(engine)
+            vars(self)["_amp_stash"] = engine
+            engine.serve(self)
 
     # Apex's names, which training scripts call.
 
     def _amp_lazy_init(self) -> None:
-        self._amp_stash.refresh(self)
+        self._amp_stash.refresh()
 
     _lazy_init_maybe_master_weights = _amp_lazy_init
 
     def _master_params_to_model_params(self) -> None:
-        masters.publish(self._amp_stash.refresh(self).plan.masters)
+        masters.publish(self._amp_stash.table.masters)
 
 
 def check_preparable(optimizer: Any) -> None:
@@ -178,15 +148,17 @@ def check_preparable(optimizer: Any) -> None:
     optimizer.__class__ = original
 
 
-def prepare(optimizer: Any, stash: Stash) -> None:
-    """Make `optimizer` step through `stash`, and swap its half parameters for their masters."""
+def prepare(optimizer: Any, *args: Any, **kwargs: Any) -> Engine:
+    """Give `optimizer` an `Engine` with these arguments, and masters for its half parameters."""
+    engine = Engine(optimizer, *args, **kwargs)
     replaced = vars(optimizer).pop("step", None)
     if replaced is not None and not internals.is_scheduler_wrapper(replaced):
-        stash.own_step = replaced
+        engine.own_step = replaced
     optimizer.__class__ = _prepared_class(optimizer.__class__)
-    vars(optimizer)["_amp_stash"] = stash
-    checkpoint.take_rounding(optimizer, stash)
-    stash.refresh(optimizer)
+    vars(optimizer)["_amp_stash"] = engine
+    engine.resume_rounding(checkpoint.take_rounding(optimizer))
+    engine.refresh()
+    return engine
 
 
 @functools.cache
@@ -199,10 +171,3 @@ def _prepared_class(original: type) -> type:
 
 def _blank(original: type) -> Any:
     return object.__new__(_prepared_class(original))
-
-
-def _evaluates_once(optimizer: Prepared) -> bool:
-    """Whether its `step` is known to call a closure once, before anything else."""
-    kind, stash = optimizer._amp_original, optimizer._amp_stash
-    from_torch = kind.__module__.startswith("torch.optim") and kind is not torch.optim.LBFGS
-    return stash.own_step is None and (from_torch or stash.rule is not None)

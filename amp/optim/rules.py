@@ -2,48 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from operator import itemgetter
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import compress, repeat
+from operator import is_not, itemgetter, methodcaller
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from amp.kernels import multi_tensor_apply, table
-from amp.kernels.formats import HALF_DTYPES, sum_dtype
-from amp.optim.packing import empty_like_each
+from amp.kernels import table
+from amp.kernels.apply import Launcher, rows_without
+from amp.kernels.formats import sum_dtype
+from amp.optim.state import AS_WEIGHTS, FP32, StateFormat
 from amp.scaling import readback
 
 Group = Mapping[str, Any]
 
 
-@dataclass
-class Batch:
-    """Parameters of one group that have a gradient, and what steers their update."""
+class Batch(NamedTuple):
+    """Parameters of one group, and what steers their update."""
 
     grads: list[Any]
+    states: list[Any]  # each one's entry in the optimizer's state, or None
     params: list[Tensor]
+    stored: list[Tensor]
     companions: list[Tensor | None]
     keys: list[int]
-    state_dtype: Callable[[Tensor], torch.dtype]
-    max_norm: float = 0.0
-    # Tensors of the launch: scale, skip, sum_sq, rounding.
-    shared: dict[str, Tensor | None] = field(default_factory=dict)
-    # Receives the squared norm of the gradients as the update reads them.
-    total: Tensor | None = None
+    launcher: Launcher
+    state_format: StateFormat
+    max_norm: float
+    shared: dict[str, Tensor | None]  # tensors of the launch: scale, skip, sum_sq, rounding
 
-    def select(self, rows: Sequence[int]) -> Batch:
-        columns: list[Any] = [self.grads, self.params, self.companions, self.keys]
-        grads, params, companions, keys = ([column[row] for row in rows] for column in columns)
-        return replace(self, grads=grads, params=params, companions=companions, keys=keys)
+    def where(self, wanted: Sequence[bool]) -> Batch:
+        columns: Any = map(list, map(compress, self[:6], repeat(wanted)))
+        return Batch._make((*columns, *self[6:]))
 
     def with_gradients(self) -> Batch:
-        rows = [row for row, grad in enumerate(self.grads) if grad is not None]
-        return self if len(rows) == len(self.grads) else self.select(rows)
+        wanted = list(map(is_not, self.grads, repeat(None)))
+        return self if all(wanted) else self.where(wanted)
 
     def new_sums(self) -> Tensor:
-        device = self.params[0].device
+        device = self.stored[0].device
         return torch.zeros(len(self.params), 2, dtype=sum_dtype(device), device=device)
 
     def known_to_skip(self, wait: bool = False) -> bool:
@@ -59,28 +58,26 @@ class Batch:
         numbers: Sequence[float],
         **more: Tensor | None,
     ) -> None:
-        lr = group["lr"]
-        if isinstance(lr, Tensor) and not lr.is_cpu:
+        if isinstance(lr := group["lr"], Tensor) and not lr.is_cpu:
             more["lr"], lr = lr.detach().float(), 0.0
         sign = -1.0 if group.get("maximize") else 1.0
-        common = (float(lr), float(group["weight_decay"]), sign, self.max_norm, decoupled)
-        lists = [self.grads, self.params, self.companions, *state]
-        multi_tensor_apply(op, lists, (*common, *numbers), self.keys, **self.shared, **more)
+        numbers = (float(lr), group["weight_decay"], sign, self.max_norm, decoupled, *numbers)
+        keys = None if self.shared.get("rounding") is None else self.keys
+        lists: list[Any] = [self.grads, self.stored, self.companions, *state]
+        self.launcher(op, lists, numbers, keys, **self.shared, **more)
 
 
 class Rule:
-    # Whether `apply` adds to Batch.total, and whether it needs the global norm even unclipped.
-    reports_norm = True
+    # Whether it needs the global norm even unclipped.
     needs_norm = False
+    needs_whole_tensors = False  # it goes by each tensor's norm, which a shard does not have
     per_tensor: tuple[str, ...] = ("step",)
+    state_format = FP32  # for half parameters, unless the engine's options have another
 
     def supports(self, group: Group) -> bool:
         """False sends the step to the optimizer's own code."""
         numbers = (*group.get("betas", ()), group["weight_decay"], group.get("eps"))
-        return not group.get("differentiable") and not any(isinstance(n, Tensor) for n in numbers)
-
-    def state_dtype(self, param: Tensor) -> torch.dtype:
-        return torch.float32 if param.dtype in HALF_DTYPES else param.dtype
+        return not (group.get("differentiable") or any(map(isinstance, numbers, repeat(Tensor))))
 
     def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
         raise NotImplementedError
@@ -90,34 +87,32 @@ class Rule:
     ) -> list[list[Tensor]] | None:
         """One list per name, made on first use. None if that use is a skipped step."""
         try:
-            found = list(map(states.get, batch.params))
-            columns = [list(map(itemgetter(name), found)) for name in names]  # type: ignore[arg-type]
+            columns = list(map(list, map(map, map(itemgetter, names), repeat(batch.states))))
         except (KeyError, TypeError):
             if batch.known_to_skip():
                 return None
             for name in names:
-                params = [p for p in batch.params if name not in states.get(p, ())]
-                self._create(states, name, params, batch, start)
-            return self.columns(states, names, batch)
+                lacking = batch.where([name not in states.get(p, ()) for p in batch.params])
+                self._create(states, name, lacking, start)
+            found = list(map(states.get, batch.params))
+            return self.columns(states, names, batch._replace(states=found))
 
         # torch.optim leaves step counts on the CPU, and the kernel reads them on the device.
-        homes = list(map(Tensor.get_device, batch.params))
-        for name, column in zip(names, columns, strict=True):
-            if name in self.per_tensor and list(map(Tensor.get_device, column)) != homes:
-                for row, param in enumerate(batch.params):
-                    column[row] = states[param][name] = column[row].to(param.device)
+        homes = list(map(Tensor.get_device, batch.stored))
+        for name in self.per_tensor:
+            if list(map(Tensor.get_device, column := columns[names.index(name)])) != homes:
+                for row, (state, weight) in enumerate(zip(batch.states, batch.stored, strict=True)):
+                    column[row] = state[name] = column[row].to(weight.device)
         return columns
 
     def _create(
-        self, states: dict[Tensor, Any], name: str, params: list[Tensor], batch: Batch, start: float
+        self, states: dict[Tensor, Any], name: str, batch: Batch, start: float
     ) -> list[Tensor]:
         if name in self.per_tensor:
-            values = [torch.zeros([], dtype=torch.float32, device=p.device) for p in params]
+            values = [torch.zeros([], dtype=torch.float32, device=p.device) for p in batch.stored]
         else:
-            values = empty_like_each(params, [batch.state_dtype(param) for param in params])
-            for value in values:
-                value.fill_(complex(start, start) if value.is_complex() else start)
-        for param, value in zip(params, values, strict=True):
+            values = batch.state_format.create(batch.stored, start)
+        for param, value in zip(batch.params, values, strict=True):
             states.setdefault(param, {})[name] = value
         return values
 
@@ -133,35 +128,34 @@ class Adam(Rule):
         if columns := self.columns(states, ["step", "exp_avg", "exp_avg_sq", *peak], batch):
             state = [*columns[1:3], columns[3] if peak else None, columns[0]]
             decoupled = group["decoupled_weight_decay"]
-            batch.launch(table.ADAM, group, state, decoupled, _averaging(group), total=batch.total)
+            batch.launch(table.ADAM, group, state, decoupled, _averaging(group))
 
 
 class Sgd(Rule):
-    def state_dtype(self, param: Tensor) -> torch.dtype:
-        return param.dtype  # pure half training, as torch and Apex do it
+    state_format = AS_WEIGHTS
 
     def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
         if group["momentum"] == 0:
             self._launch(group, batch, None, first_run=False)
             return
-        buffers = [states.get(param, {}).get("momentum_buffer") for param in batch.params]
-        new = [row for row, buffer in enumerate(buffers) if buffer is None]
-        if not new:
+        found = batch.states if all(batch.states) else [state or {} for state in batch.states]
+        buffers = list(map(methodcaller("get", "momentum_buffer"), found))
+        if not rows_without(buffers):
             self._launch(group, batch, buffers, first_run=False)
             return
         # After a skipped first step, a buffer of zeros is as good as none, but for dampening.
         if batch.known_to_skip(wait=group["dampening"] != 0):
             return
-        old = [row for row, buffer in enumerate(buffers) if buffer is not None]
-        self._launch(group, batch.select(old), [buffers[row] for row in old], first_run=False)
-        first = batch.select(new)
-        buffers = self._create(states, "momentum_buffer", first.params, batch, 0.0)
+        old = [buffer is not None for buffer in buffers]
+        self._launch(group, batch.where(old), list(compress(buffers, old)), first_run=False)
+        first = batch.where([not has_buffer for has_buffer in old])
+        buffers = self._create(states, "momentum_buffer", first, 0.0)
         self._launch(group, first, buffers, first_run=True)
 
     def _launch(self, group: Group, batch: Batch, buffers: Any, first_run: bool) -> None:
         numbers = (float(group["momentum"]), group["dampening"], group["nesterov"], first_run)
         late_decay = group.get("wd_after_momentum", False)
-        batch.launch(table.SGD, group, [buffers], late_decay, numbers, total=batch.total)
+        batch.launch(table.SGD, group, [buffers], late_decay, numbers)
 
 
 class Adagrad(Rule):
@@ -169,12 +163,11 @@ class Adagrad(Rule):
         start = group["initial_accumulator_value"]
         if columns := self.columns(states, ["step", "sum"], batch, start):
             numbers, decoupled = (group["eps"], group["lr_decay"]), group["decoupled_weight_decay"]
-            batch.launch(table.ADAGRAD, group, columns[::-1], decoupled, numbers, total=batch.total)
+            batch.launch(table.ADAGRAD, group, columns[::-1], decoupled, numbers)
 
 
 class Lamb(Rule):
-    reports_norm = False
-    needs_norm = True
+    needs_norm = needs_whole_tensors = True
 
     def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
         if state := self.columns(states, ["exp_avg", "exp_avg_sq", "step"], batch):
@@ -186,17 +179,16 @@ class Lamb(Rule):
 
 
 class NovoGrad(Rule):
+    needs_whole_tensors = True
     per_tensor = ("step", "exp_avg_sq")
 
     def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
         if state := self.columns(states, ["exp_avg", "exp_avg_sq", "step"], batch):
             norms, scale = batch.new_sums(), batch.shared.get("scale")
-            lists = [batch.grads, None, None]
-            multi_tensor_apply(table.SCALE, lists, (1, 0), scale=scale, sums=norms)
+            batch.launcher(table.SCALE, [batch.grads, None, None], (1, 0), scale=scale, sums=norms)
             numbers = _averaging(group, (group["norm_type"] != 2) + 2 * group["init_zero"])
             outside = not group["reg_inside_moment"]
-            more = {"stats": norms, "total": batch.total}
-            batch.launch(table.NOVOGRAD, group, state, outside, numbers, **more)
+            batch.launch(table.NOVOGRAD, group, state, outside, numbers, stats=norms)
 
 
 # Exact classes: a subclass may mean something else by its groups.

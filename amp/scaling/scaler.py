@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from amp.kernels import multi_tensor_apply, table
+from amp.kernels.apply import Launcher
 from amp.scaling.schedule import DynamicScale, checked_count, checked_scale
 
 DEFAULT_FLOOR = 2.0**-14
 DEFAULT_CEILING = 2.0**24
+
+_factors = attrgetter("growth_factor", "backoff_factor", "growth_interval", "hysteresis")
+_STATIC = SimpleNamespace(growth_factor=1, backoff_factor=1, growth_interval=math.inf, hysteresis=1)
 
 
 class ScalerState(NamedTuple):
@@ -24,6 +30,8 @@ class ScalerState(NamedTuple):
 
 class LossScaler:
     """The scale of one loss: a number (static), "dynamic", or a `DynamicScale`."""
+
+    _own_flag: Tensor | None = None
 
     def __init__(
         self,
@@ -76,24 +84,43 @@ class LossScaler:
         """Keep the state beside the gradients."""
         if self.scale.device != device:
             self.scale, self.clean, self.strikes, self._overflow_buf = (
-                t.to(device) for t in (self.scale, self.clean, self.strikes, self._overflow_buf)
+                _moved(t, device) for t in (*self._state, self._overflow_buf)
             )
+
+    @property
+    def _state(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.scale, self.clean, self.strikes
+
+    def _numbers(self) -> tuple[float, ...]:
+        return (*_factors(self.schedule or _STATIC), self.floor, self.ceiling, False)
 
     def update(self, overflow: Tensor, loss: Tensor | None = None) -> None:
         """Count one backward pass. `overflow` is an int32 flag, `loss` the unscaled fp32 loss."""
-        plan = self.schedule
-        if plan is None:
-            overflow, numbers = torch.zeros_like(self.clean), (1.0, 1.0, math.inf, 1)
-        else:
-            numbers = plan.growth_factor, plan.backoff_factor, plan.growth_interval, plan.hysteresis
-            self.generation += 1
         home = self.scale.device
-        state = [[self.scale], [self.clean], [self.strikes], [overflow.to(home)], None]
-        multi_tensor_apply(
-            table.UPDATE_SCALE,
-            [*state, None if loss is None else [loss.to(home)]],
-            (*numbers, self.floor, self.ceiling, False),
-        )
+        self.generation += self.dynamic
+        flag = overflow.to(home) if self.dynamic else torch.zeros_like(self.clean)
+        losses = None if loss is None else [loss.to(home)]
+        lists = [[self.scale], [self.clean], [self.strikes], [flag], None, losses]
+        multi_tensor_apply(table.UPDATE_SCALE, lists, self._numbers())
+
+    def count(self, launch: Launcher, account: Sequence[Tensor], passes: int) -> None:
+        """Count `passes`, and clear their `account`: the last columns of COUNT_PASSES."""
+        if launch.device != self.scale.device:
+            visitors = [tensor.to(self.scale.device) for tensor in account]
+            self.count(Launcher(self.scale.device), visitors, passes)
+            for tensor, visitor in zip(account, visitors, strict=True):
+                tensor.copy_(visitor)
+            return
+        dynamic = self.schedule is not None
+        self.generation += dynamic and passes > 0
+        row: Any = zip((self.scale, self.clean, self.strikes, *account))
+        launch(table.COUNT_PASSES, list(row), (*self._numbers(), dynamic, passes))
+
+    def flag(self) -> Tensor:
+        """Where a backward pass shows its overflow. A script may have put its own there."""
+        if self._own_flag is not self._overflow_buf:
+            self._own_flag = self._overflow_buf = self.clean.new_zeros([1])
+        return self._overflow_buf
 
     def state_dict(self) -> dict[str, Any]:
         state = {"loss_scale": self.loss_scale(), "unskipped": self._unskipped}
@@ -162,3 +189,11 @@ class LossScaler:
         self.manual_updates += 1
         self.update(self._overflow_buf.any().to(torch.int32))
         return self.dynamic and self._has_overflow
+
+
+def _moved(number: Tensor, device: torch.device) -> Tensor:
+    """A copy from the host would wait for the device, and a fill does not."""
+    with torch.inference_mode(False):
+        if number.is_cpu:
+            return torch.full(number.shape, number.item(), dtype=number.dtype, device=device)
+        return number.to(device)

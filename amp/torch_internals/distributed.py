@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import compress, repeat
+from operator import is_not, methodcaller
 from types import FrameType
 from typing import Any
 
@@ -100,20 +102,18 @@ class Unit:
     def reshard(self) -> None:
         self._group.reshard()
 
-    def held_gradients(self) -> Iterator[Tensor]:
+    def held_gradients(self) -> list[Tensor]:
         """What `set_requires_gradient_sync(False)` has kept out of the shards' `.grad`."""
-        for entry in self._group.fsdp_params:
-            whole = getattr(entry, "_unsharded_param", None)
-            # In torch 2.16 the first is a property, and only another name for the second.
-            accumulated = vars(entry).get("unsharded_accumulated_grad")
-            for grad in (accumulated, None if whole is None else whole.grad):
-                if grad is not None:
-                    yield grad
-        if self._group._partial_reduce_output is not None:
-            yield self._group._partial_reduce_output
+        fields = list(map(vars, self._group.fsdp_params))
+        # In torch 2.16 the first is a property, and only another name for the second.
+        accumulated = map(methodcaller("get", "unsharded_accumulated_grad"), fields)
+        wholes = map(methodcaller("get", "_unsharded_param"), fields)
+        grads = map(getattr, wholes, repeat("grad"), repeat(None))
+        held = [*accumulated, *grads, self._group._partial_reduce_output]
+        return list(compress(held, map(is_not, held, repeat(None))))
 
     def drop_held_gradients(self) -> None:
-        for entry in self._group.fsdp_params:
+        for entry in self._group.fsdp_params if self.held_gradients() else ():
             if "unsharded_accumulated_grad" in vars(entry):
                 entry.unsharded_accumulated_grad = None
             if hasattr(entry, "_unsharded_param"):

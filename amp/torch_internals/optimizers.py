@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import attrgetter
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
-from torch.utils import _foreach_utils
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _base = importlib.import_module("torch.optim.optimizer")
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_own_hooks = attrgetter(*_HOOKS)
+_GLOBAL_HOOKS = (_base._global_optimizer_pre_hooks, _base._global_optimizer_post_hooks)
+_HOOK_RUNNER = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 # Batch norm, its synchronised form and instance norm: whatever may keep running statistics.
 NormWithStatistics = _NormBase
+
+# A module's own buffers by name. Asking this is many times faster than asking the module.
+buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 
 
 def never_compiled(function: _F) -> _F:
     """Like torch.compiler.disable, but it imports the compiler on the first call only."""
     return cast(_F, torch._disable_dynamo(function))
-
-
-def allow_foreach(tensor_class: type[torch.Tensor]) -> None:
-    """torch.optim and clip_grad_norm_ take their multi-tensor paths only for listed classes."""
-    _base._foreach_supported_types.append(tensor_class)
-    _foreach_utils._foreach_supported_types.append(tensor_class)
 
 
 def as_final_step(step: _F) -> _F:
@@ -48,30 +51,24 @@ def note_step_for_scheduler(optimizer: Any) -> None:
 
 
 def has_step_hooks(optimizer: Any) -> bool:
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _base._global_optimizer_pre_hooks
-        or _base._global_optimizer_post_hooks
+    """A profiler counts as one: torch names the step for it where it runs the hooks."""
+    return hasattr(optimizer, _HOOKS[0]) and any(
+        (*_own_hooks(optimizer), *_GLOBAL_HOOKS, torch.autograd._profiler_enabled())
     )
 
 
-@contextmanager
-def post_hooks_last(optimizer: Any) -> Iterator[None]:
-    """Keep the optimizer's own step post-hooks from running until this block has ended."""
-    hooks = vars(optimizer).get("_optimizer_step_post_hooks")
-    if not hooks:
-        yield
-        return
-    calls: list[tuple[Any, ...]] = []
-    optimizer._optimizer_step_post_hooks = OrderedDict(note=lambda *call: calls.append(call))
-    try:
-        yield
-    finally:
-        optimizer._optimizer_step_post_hooks = hooks
-    for call in calls:
-        for hook in list(hooks.values()):
-            hook(*call)
+def silence_step_hooks(optimizer: Any) -> Callable[[], None]:
+    """Returns the function that gives the optimizer its own hooks back."""
+    tables = {name: vars(optimizer)[name] for name in _HOOKS if vars(optimizer).get(name)}
+    vars(optimizer).update({name: OrderedDict() for name in tables})
+    return partial(vars(optimizer).update, tables)
+
+
+def unhooked(step: Callable[..., Any]) -> Callable[..., Any]:
+    """A bound `step` without the wrapper that runs hooks, the global ones too."""
+    if isinstance(step, MethodType) and getattr(step.__func__, "__code__", None) is _HOOK_RUNNER:
+        return MethodType(inspect.getattr_static(step.__func__, "__wrapped__"), step.__self__)
+    return step
 
 
 def trainable_ids(models: Iterable[nn.Module]) -> list[int]:
@@ -88,12 +85,9 @@ def trainable_ids(models: Iterable[nn.Module]) -> list[int]:
 
 def is_ordinary_forward(module: nn.Module) -> bool:
     """False while a forward is traced, transformed, or runs on a DataParallel replica."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or getattr(module, "_is_replica", False)
-    )
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return not (torch._C._are_functorch_transforms_active() or vars(module).get("_is_replica"))
 
 
 def find_hook(module: nn.Module, kind: type[Any]) -> Any:

@@ -16,9 +16,10 @@ _R = TypeVar("_R")
 
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 is_view: Callable[[Tensor], bool] = Tensor._is_view
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-copy_each = torch._foreach_copy_
 zero_each = torch._foreach_zero_
+
+# A context in which no subclass's `__torch_function__` runs.
+UNWATCHED: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 
 # How many tensors share a storage, asked by the handle of a storage that the caller keeps alive.
 storage_handle: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
@@ -26,11 +27,11 @@ storage_users: Callable[[int], int] = torch._C._storage_Use_Count
 
 
 def ignoring_subclasses(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For loops over our own tensor classes: looking for overrides triples the cost of `.grad`."""
+    """For amp's own work on its tensor classes, which notice everyone else's."""
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with torch._C.DisableTorchFunctionSubclass():
+        with UNWATCHED():
             return function(*args, **kwargs)
 
     return run

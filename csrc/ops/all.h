@@ -5,4 +5,5 @@
 #include "layouts.h"
 #include "loss_scale.h"
 #include "optimizers.h"
+#include "statistics.h"
 #include "weights.h"

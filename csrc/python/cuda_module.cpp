@@ -18,7 +18,7 @@ PYBIND11_MODULE(_cuda, module) {
                      const py::object& scratch, uintptr_t stream) {
         const Launch launch = plan.launch(numbers, tensors);
         double* space = nullptr;
-        if (launch.wants_sums()) plan.bind(space, "scratch", scratch, scratch_doubles(plan));
+        if (launch.wants_sums()) plan.bind(space, "scratch", scratch, scratch_doubles(plan), true);
         const py::gil_scoped_release release;
         run_on_cuda(plan.op, launch, plan.rows.data(), plan.rows.size(),
                     reinterpret_cast<Partial*>(space), plan.device.index, stream);

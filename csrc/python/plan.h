@@ -29,13 +29,15 @@ class Plan {
   std::vector<size_t> refused;  // rows left to the torch reference, or to another device
   std::optional<Overlap> overlap;
 
-  // A column is a list with a tensor or None for each row, or None as a whole.
+  // A column is a list with a tensor or None for each row, or None as a whole. A row that has
+  // None in the first column is left out.
   Plan(const TensorReader& reader, OpId op, Signature signature, Device device,
-       const py::list& columns, size_t count, const py::object& keys)
-      : op(op), device(device), reader_(reader), signature_(signature), count_(count) {
+       const py::list& columns, const py::object& keys)
+      : op(op), device(device), reader_(reader), signature_(signature) {
     if (columns.size() != static_cast<size_t>(signature.columns)) {
       throw py::value_error("wrong number of tensor lists");
     }
+    const size_t count = count_ = py::len(columns[0]);
     // The tuples keep the tensors alive while the GIL is released.
     for (const py::handle column : columns) {
       columns_.push_back(column.is_none() ? py::tuple() : py::tuple(column.cast<py::object>()));
@@ -45,6 +47,7 @@ class Plan {
     }
     rows.reserve(count);
     for (size_t r = 0; r < count; ++r) {
+      if (PyTuple_GET_ITEM(columns_[0].ptr(), r) == Py_None) continue;
       Row row{};
       row.index = static_cast<uint32_t>(r);
       row.key = keys.is_none() ? row.index : static_cast<uint32_t>(keys[py::int_(r)].cast<int64_t>());
@@ -55,6 +58,17 @@ class Plan {
       }
     }
     overlap = find_overlap(signature, rows);
+  }
+
+  // Whether running it with these shared tensors is all that there is to do.
+  bool suffices(const py::dict& tensors) const {
+    TensorView view;
+    for (const auto& [key, tensor] : tensors) {
+      if (!tensor.is_none() && !(reader_.read(tensor.ptr(), view) && view.device == device)) {
+        return false;
+      }
+    }
+    return refused.empty() && !overlap;
   }
 
   int64_t chunks() const {
@@ -69,6 +83,7 @@ class Plan {
     std::copy(numbers.begin(), numbers.end(), launch.numbers);
     const auto n = static_cast<int64_t>(count_);
     for (const auto& [key, tensor] : tensors) {
+      if (tensor.is_none()) continue;
       const auto name = key.cast<std::string>();
       if (name == "scale") bind(launch.scale, name, tensor, 1);
       else if (name == "skip") bind(launch.skip, name, tensor, 1);
@@ -86,12 +101,13 @@ class Plan {
   }
 
   template <class T>
-  void bind(T*& pointer, const std::string& name, py::handle tensor, int64_t size) const {
+  void bind(T*& pointer, const std::string& name, py::handle tensor, int64_t size,
+            bool or_more = false) const {
     constexpr bool kFloating = std::is_floating_point_v<T>;
     TensorView view;
     if (!reader_.read(tensor.ptr(), view) || !(view.device == device) || !view.contiguous() ||
         !view.is(kFloating ? TensorView::kFloat : TensorView::kInt, 8 * sizeof(T)) ||
-        view.size() != size) {
+        (or_more ? view.size() < size : view.size() != size)) {
       throw py::value_error("`" + name + "` must be a contiguous " + (kFloating ? "float" : "int") +
                             std::to_string(8 * sizeof(T)) + " tensor of " + std::to_string(size) +
                             " element(s), on the device of the tensor lists");
@@ -109,7 +125,10 @@ class Plan {
         if (signature_.required >> c & 1) return false;
         continue;
       }
-      if (!reader_.read(tensor, view) || !(view.device == device)) return false;
+      tensor = reader_.local(tensor);
+      const bool is_slice = PyTuple_Check(tensor);
+      if (!(is_slice ? read_slice(tensor, view) : reader_.read(tensor, view))) return false;
+      if (!(view.device == device)) return false;
       row.data[c] = view.data();
       row.dtype[c] = view.dtype();
       if (!accepts(row, c)) return false;
@@ -119,16 +138,31 @@ class Plan {
       }
       if (c == 0) first = view;
       if (!(c == 0 ? view.dense() : view.pairs_with(first))) return false;
-      if (reader_.negated(tensor, view)) return false;
+      if (!is_slice && reader_.negated(tensor, view)) return false;
     }
     row.size = signature_.dense ? first.size() : 0;
+    return true;
+  }
+
+  // A `Slice` of amp/kernels/arena.py: (blocks, which, offset, the tensor that it is shaped like).
+  bool read_slice(PyObject* slice, TensorView& view) const {
+    if (PyTuple_GET_SIZE(slice) != 4) return false;
+    const auto item = [&](int i) { return PyTuple_GET_ITEM(slice, i); };
+    PyObject* memory = PyList_GetItem(item(0), PyLong_AsSsize_t(item(1)));
+    const int64_t offset = PyLong_AsLongLong(item(2));
+    if (PyErr_Occurred()) throw py::error_already_set();
+    TensorView block;
+    if (!reader_.read(memory, block) || !reader_.read(item(3), view) || !view.dense()) return false;
+    const int64_t end = offset + view.size() * (view.bits / 8);
+    if (offset < 0 || end > block.size() * (block.bits / 8) || !block.contiguous()) return false;
+    view.base = static_cast<char*>(block.data()), view.offset = offset, view.device = block.device;
     return true;
   }
 
   bool accepts(const Row& row, int column) const {
     const DType dtype = row.dtype[column];
     const bool integer = signature_.integers >> column & 1;
-    if (column >= signature_.dense) return dtype == (integer ? DType::kInt32 : DType::kFloat32);
+    if (column >= signature_.dense) return dtype == (integer ? signature_.integer : DType::kFloat32);
     // A remainder follows its bf16 weight.
     if (dtype == DType::kInt16) return integer && row.dtype[column - 1] == DType::kBFloat16;
     return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
@@ -147,11 +181,12 @@ inline py::class_<Plan> bind_plan(py::module_& module, Device::Kind kind,
       .def(py::init<const py::capsule&, py::list>());
   return py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init([=](const TensorReader& reader, const std::string& name, int device,
-                        const py::list& columns, size_t count, const py::object& keys) {
+                        const py::list& columns, const py::object& keys) {
              const OpId op = op_named(name);
-             return Plan(reader, op, signature_of(op), {kind, device}, columns, count, keys);
+             return Plan(reader, op, signature_of(op), {kind, device}, columns, keys);
            }),
            py::keep_alive<1, 2>())
+      .def("suffices", &Plan::suffices)
       .def_readonly("refused", &Plan::refused)
       .def_readonly("overlap", &Plan::overlap);
 }

@@ -6,6 +6,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <cstring>
 #include <stdexcept>
 
 #include "../launch.h"
@@ -43,6 +44,7 @@ struct TensorView {
     if (is(kFloat, 16)) return DType::kFloat16;
     if (is(kBFloat, 16)) return DType::kBFloat16;
     if (is(kInt, 16)) return DType::kInt16;
+    if (is(kInt, 64)) return DType::kInt64;
     return is(kInt, 32) ? DType::kInt32 : DType::kOther;
   }
 
@@ -101,6 +103,15 @@ class TensorReader {
       return false;
     }
     return view.size() == 0 || (view.base && (view.rank == 0 || view.strides));
+  }
+
+  // A DTensor stands for this rank's part, which it keeps alive. Anything else is itself.
+  PyObject* local(PyObject* object) const {
+    if (is_plain(object) || strcmp(Py_TYPE(object)->tp_name, "DTensor") != 0) return object;
+    static PyObject* const kName = PyUnicode_InternFromString("_local_tensor");
+    const auto part = py::reinterpret_steal<py::object>(PyObject_GetAttr(object, kName));
+    if (!part) PyErr_Clear();
+    return part && part.ref_count() > 1 ? part.ptr() : object;
   }
 
   // DLPack cannot show a lazy negation. One comes from the imaginary part of a conjugate, which

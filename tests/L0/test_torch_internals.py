@@ -1,14 +1,18 @@
 """Private torch names stay in amp.torch_internals, and still mean what we take them to."""
 
 import ast
+import importlib
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 from torch import nn
+from torch.utils import _foreach_utils
 
 import amp
-from amp.optim.masters import MasterParameter
 from amp.torch_internals import optimizers, tensors
+from tests.rig import rig, train_step
 
 
 def private_names(source):
@@ -47,10 +51,15 @@ def test_versions_views_and_storage_users():
     )
 
 
-def test_masters_take_torchs_multi_tensor_path():
-    from torch.optim.optimizer import _foreach_supported_types
-
-    assert MasterParameter in _foreach_supported_types
+def test_an_optimizers_own_step_takes_torchs_multi_tensor_path(monkeypatch):
+    # torch chooses it by the parameters' exact class, and on its own only for accelerators.
+    for module in (importlib.import_module("torch.optim.optimizer"), _foreach_utils):
+        monkeypatch.setattr(module, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
+    model, optimizer = rig("O2", make=torch.optim.RMSprop)
+    with mock.patch.object(torch, "_foreach_addcdiv_", wraps=torch._foreach_addcdiv_) as op:
+        train_step(model, optimizer)
+    assert op.call_count == 1
+    assert model.weight.item() == pytest.approx(1 - 0.25 * 10, abs=1e-2)
 
 
 def test_scheduler_wrappers_and_step_hooks_are_recognised():

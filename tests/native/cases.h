@@ -37,12 +37,12 @@ struct Buffer {
     data = memory.get() + offset * bytes_of(dtype);
   }
 
-  uint32_t bits(int64_t i) const {
-    uint32_t word = 0;
+  uint64_t bits(int64_t i) const {
+    uint64_t word = 0;
     std::memcpy(&word, data + i * bytes_of(dtype), bytes_of(dtype));
     return word;
   }
-  void set_bits(int64_t i, uint32_t word) {
+  void set_bits(int64_t i, uint64_t word) {
     std::memcpy(data + i * bytes_of(dtype), &word, bytes_of(dtype));
   }
   bool is_nan(int64_t i) const {
@@ -74,7 +74,7 @@ inline std::vector<DTypes> all_dtypes(const Signature& signature) {
     std::vector<DTypes> longer;
     for (const DTypes& start : found) {
       DTypes choices{DType::kFloat32, DType::kFloat16, DType::kBFloat16};
-      if (c >= signature.dense) choices = {integer ? DType::kInt32 : DType::kFloat32};
+      if (c >= signature.dense) choices = {integer ? signature.integer : DType::kFloat32};
       else if (integer && start.back() == DType::kBFloat16) choices.push_back(DType::kInt16);
       if (!(signature.required >> c & 1)) choices.push_back(DType::kAbsent);
       for (const DType choice : choices) {
@@ -128,6 +128,7 @@ struct Case {
     }
 
     stats.assign(2 * rows.size(), 2);
+    for (size_t r = 0; r < rows.size() && !plain; r += 3) stats[2 * r] = INFINITY;
     sums.assign(2 * rows.size(), -1);
     histogram.assign(kHistogramBins * rows.size(), 1);
     launch.stats = stats.data();

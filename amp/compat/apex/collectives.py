@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from amp.state import _amp_state
+from amp.optim.engine import known
 
 __all__ = ["Reducer", "flat_dist_call", "flatten", "unflatten"]
 
@@ -59,8 +59,8 @@ def flat_dist_call(
 
 def _masters_behind(weights: Sequence[Tensor]) -> list[Tensor]:
     """Equal weights need equal masters. By address, since scripts pass `param.data`."""
-    stashes = [(o, o._amp_stash) for o in list(_amp_state.optimizers.values())]
-    masters = [m for o, stash in stashes for m in stash.refresh(o).plan.master_at.values()]
+    engines = [engine for engine in list(known.engines.values()) if engine.optimizer is not None]
+    masters = [master for engine in engines for master in engine.table.master_at.values()]
     by_address = {master.weight.data_ptr(): master for master in masters}
     found = [by_address.get(weight.data_ptr()) for weight in weights]
     # Not every back end takes int16, so a compact master's remainder travels as bits.

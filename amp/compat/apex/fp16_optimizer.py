@@ -71,11 +71,7 @@ class FP16_Optimizer(ScalingWrapper):
     def zero_grad(self, set_grads_to_None: bool = False, set_to_none: bool = False) -> None:
         """Unlike after amp.initialize, an overflow goes with its gradients: loops retry a batch."""
         self.optimizer.zero_grad(set_to_none=set_grads_to_None or set_to_none)
-        gradients = self._gradients
-        for verdict in gradients.verdicts.values():
-            verdict.deliver()
-        gradients.verdicts = {}
-        gradients.overflow.zero_()
+        self._engine.discard()
 
     def backward(
         self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False
@@ -83,29 +79,24 @@ class FP16_Optimizer(ScalingWrapper):
         with self._scaled(loss, self.loss_scaler, delay=not update_master_grads) as scaled_loss:
             assert scaled_loss is not None
             scaled_loss.backward(retain_graph=retain_graph)
-        self._overflow = self._gradients.overflow.clone()
+        self._overflow = self._engine.overflow
 
     def update_master_grads(self) -> None:
         """Unscale what `backward(..., update_master_grads=False)`, or a backward by hand, left."""
-        gradients = self._gradients
-        if gradients.pile is not None:
-            with self._scaled(None, self.loss_scaler, delay=False):
-                pass
-        elif gradients.awaits_step:  # true already, perhaps through another optimizer's backward
-            gradients.measure()
-        else:
-            by_hand = {p: p.grad for p in gradients.plan.weights + gradients.plan.plain}
-            for param in by_hand:
-                param.grad = None
-            # With no bystanders: theirs may be scaled by hand too, and wait for their own call.
-            with ScaledBackward(None, self.loss_scaler, [gradients]):
-                for param, grad in by_hand.items():
-                    param.grad = grad
-        self._overflow = gradients.overflow.clone()
+        engine, scaler = self._engine, self.loss_scaler
+        if engine.awaits_step and not engine.is_scaled:  # perhaps by another optimizer's backward
+            _, self._overflow = engine.measure(alone=True)
+            return
+        # After a backward by hand, those of bystanders wait for their own call.
+        bystanders = engine.is_scaled
+        engine.adopt_scaled(scaler)
+        with ScaledBackward(None, scaler, [engine], bystanders=bystanders):
+            pass
+        self._overflow = engine.overflow
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
         """Returns the norm before clipping, or -1 after an overflow."""
-        if self._gradients.pile is not None:
+        if self._engine.is_scaled:
             self.update_master_grads()
         if self.overflow:
             return -1
@@ -143,14 +134,14 @@ class FP16_Optimizer(ScalingWrapper):
         if not isinstance(scaler, Mapping):  # Apex saved the object
             scaler = getattr(scaler, "scaler", scaler).state_dict()
         LossScaler.parse(scaler, "loss_scaler")
-        keys = list(self._gradients.plan.master_at)
+        keys = list(self._engine.table.master_at)
         values = [value for group in state_dict["fp32_from_fp16"] for value in group]
         if len(values) != len(keys):
             raise ValueError(
                 f"The checkpoint has {len(values)} master weights, and the optimizer {len(keys)} "
                 "half parameters. Convert the model as it was when saved; nothing was loaded."
             )
-        masters = {"version": checkpoint.VERSION, "masters": dict(zip(keys, values, strict=True))}
-        self.optimizer.load_state_dict({**state_dict["optimizer_state_dict"], "amp": masters})
+        own, masters = {**state_dict["optimizer_state_dict"]}, dict(zip(keys, values, strict=True))
+        self.optimizer.load_state_dict(checkpoint.add_masters(own, masters))
         load_into([self.loss_scaler], {"loss_scaler0": scaler})
         self._overflow = state_dict.get("overflow", False)

@@ -8,6 +8,7 @@ import torch
 
 from amp import kernels
 from amp.compat.apex.wrapper import Wrapper
+from amp.optim.engine import engine_of
 
 __all__ = ["LARC"]
 
@@ -25,10 +26,8 @@ class LARC(Wrapper):
         self.trust_coefficient, self.clip, self.eps = trust_coefficient, clip, eps
 
     def step(self) -> None:
-        if (stash := getattr(self.optimizer, "_amp_stash", None)) is not None:
-            gradients = stash.refresh(self.optimizer)  # it was initialized first, then wrapped
-            gradients.settle()
-            gradients.materialize()
+        if (engine := engine_of(self.optimizer)) is not None:
+            engine.expose()  # it was initialized first, then wrapped
         for group in self.param_groups:
             self._adapt_gradients(group)
         # The decay is in the gradients now.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from amp.compat.apex import step_counts
 from amp.compat.apex.step_counts import CountsInGroup
 from amp.optim import FusedAdagrad, FusedSGD, checkpoint, masters, rules
 from amp.optim.fused import FusedOptimizer
-from amp.optim.model_hooks import ensure_master, needs_master
+from amp.optim.masters import ensure_master, needs_master
 from amp.torch_internals.apex import STEP_TAKES_GRAD_SCALER
 
 __all__ = ["FusedAdagrad", "FusedAdam", "FusedLAMB", "FusedNovoGrad", "FusedSGD"]
@@ -70,16 +69,16 @@ class _AdamOnMasters(_Adam):
         return self.masters.get(weight)
 
     def update(self, states: dict[Tensor, Any], group: Any, batch: rules.Batch) -> None:
-        params, companions, held = list(batch.params), list(batch.companions), []
+        stored, companions, held = list(batch.stored), list(batch.companions), []
         for row, weight in enumerate(batch.params):
             if (master := self.master(weight)) is not None:
                 master.follow_weight()
-                params[row], companions[row] = master.param, master.companion
+                stored[row], companions[row] = master.stored, master.companion
                 held.append(master)
-        rekeyed = {new: states[old] for old, new in zip(batch.params, params, strict=True)}
-        masters.adopt_writes(held)
-        super().update(rekeyed, group, replace(batch, params=params, companions=companions))
-        masters.mark_in_step(held)
+        masters.reconcile([master for master in held if master.may_be_written])
+        super().update(states, group, batch._replace(stored=stored, companions=companions))
+        for master in held:
+            master.mark_set()
 
 
 class FusedAdam(_SavesCounts, optim.FusedAdam):
@@ -136,22 +135,16 @@ class FusedAdam(_SavesCounts, optim.FusedAdam):
         return {key: m for key, m in enumerate(map(self.rule.master, params)) if m is not None}
 
     def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        if values := {key: master.value() for key, master in self._own_masters().items()}:
-            saved["amp"] = {"version": checkpoint.VERSION, "masters": values}
-        return saved
+        values = {key: master.value() for key, master in self._own_masters().items()}
+        return checkpoint.add_masters(super().state_dict(), values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        values = (
-            checkpoint.checked_masters(self, state_dict.get("amp")) if self._own_masters() else []
-        )
+        self._own_masters()
         rates = [group["lr"] for group in self.param_groups]
-        super().load_state_dict(state_dict)
+        checkpoint.load(self, state_dict, super().load_state_dict)
         for group, rate in zip(self.param_groups, rates, strict=True):
             if self.capturable and isinstance(rate, Tensor):
                 group["lr"] = rate.fill_(float(group["lr"]))  # a captured graph reads this tensor
-        for master, value in values:
-            checkpoint.load_master(master, value.to(master.weight.device, torch.float32))
 
 
 # Once amp.initialize has the optimizer, its step would not look at a GradScaler's tensors.

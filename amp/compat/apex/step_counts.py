@@ -46,7 +46,7 @@ def take_write(states: dict[Tensor, Any], group: Any) -> None:
 class CountsInGroup(Rule):
     def apply(self, states: dict[Tensor, Any], group: Any, batch: Batch) -> None:
         take_write(states, group)
-        self.update(states, group, batch)
+        self.update(states, group, batch._replace(states=list(map(states.get, batch.params))))
         show(states, group)
 
     def update(self, states: dict[Tensor, Any], group: Any, batch: Batch) -> None:

@@ -9,15 +9,10 @@ from torch import Tensor, nn
 from amp import casting
 from amp.diagnostics.overflow import OverflowReporter
 from amp.distributed import ddp
-from amp.frontend.setup import ddp_watch
-from amp.frontend.training import bystanders
 from amp.optim.backward import ScaledBackward
-from amp.optim.gradients import Gradients
-from amp.optim.options import StepOptions
+from amp.optim.engine import Engine, StepOptions
 from amp.optim.prepared import check_preparable, prepare
-from amp.optim.stash import Stash
 from amp.scaling import LossScaler
-from amp.state import _amp_state
 
 
 class Wrapper:
@@ -73,22 +68,20 @@ class ScalingWrapper(Wrapper):
 
     def __init__(self, optimizer: Any, dynamic: bool, verbose: bool) -> None:
         check_preparable(optimizer)
-        stash = Stash(optimizer, StepOptions(skips=dynamic), without_casts=casting.disable_casts)
-        stash.reporter = OverflowReporter(verbose)
-        prepare(optimizer, stash)
-        _amp_state.optimizers[id(optimizer)] = self.optimizer = optimizer
+        options, reporter = StepOptions(skips=dynamic), OverflowReporter(verbose)
+        prepare(optimizer, options, (), casting.disable_casts, reporter).enlist()
+        self.optimizer = optimizer
 
         # A DDP may exist already or come later. Unfollowed, it would miss the sums of no_sync.
-        weights = self._gradients.plan.weights + self._gradients.plan.plain
+        weights = self._engine.table.weights
         holder = nn.ParameterList(w for w in weights if isinstance(w, nn.Parameter))
         for wrapper in ddp.wrappers_around([holder]):
             ddp.follow(wrapper, [optimizer])
-        ddp_watch.start()
+        ddp.watch.start()
 
     @property
-    def _gradients(self) -> Gradients:
-        return self.optimizer._amp_stash.refresh(self.optimizer)
+    def _engine(self) -> Engine:
+        return self.optimizer._amp_stash
 
     def _scaled(self, loss: Tensor | None, scaler: LossScaler, delay: bool) -> ScaledBackward:
-        others = bystanders({id(self.optimizer): self.optimizer})
-        return ScaledBackward(loss, scaler, [self._gradients], others, delay_unscale=delay)
+        return ScaledBackward(loss, scaler, [self._engine], bystanders=True, delay_unscale=delay)

@@ -69,7 +69,7 @@ class FP16Optimizer(ScaledOptimizer):
         if verbose:
             print(
                 f"FP16Optimizer around {type(optimizer).__name__}: "
-                f"{len(self._gradients().plan.masters)} fp32 masters, {type(grad_scaler).__name__} "
+                f"{len(self._engine.table.masters)} fp32 masters, {type(grad_scaler).__name__} "
                 f"at {grad_scaler.scale.item():g}, clip_grad_norm={self.max_norm:g}"
             )
 
@@ -109,18 +109,11 @@ class FP16Optimizer(ScaledOptimizer):
         """Unscale now and clip to `clip_grad`. Returns the true norm from before clipping."""
         max_norm = checked_max_norm("clip_grad", clip_grad)
         self._layout.check_norm_is_defined(parameters_of(self))
-        gradients = self._claim()
-        gradients.settle()
-        gradients.materialize()
-        measurement = gradients.measure()
-        sum_sq = measurement.total
-        if gradients.peers is not None:
-            sum_sq = gradients.peers.agree(measurement, gradients.overflow, [])
+        sum_sq, _ = self._claim().measure()
         if max_norm:
             grads = [param.grad for param in parameters_of(self) if param.grad is not None]
             # Non-finite ones are left as they are, so that the step can name them.
             kernels.clip(grads, sum_sq.nan_to_num(0, 0), max_norm)
-            gradients.measurement = None
         return float(sum_sq.sqrt())
 
     def step(self, closure: None = None) -> tuple[bool, float | None]:  # type: ignore[override]
@@ -144,8 +137,7 @@ class FP16Optimizer(ScaledOptimizer):
         return [o for o in _optimizers if o is not self and o.grad_scaler is self.grad_scaler]
 
     def _has_grads(self) -> bool:
-        plan = self._gradients().plan
-        return any(param.grad is not None for param in (*plan.weights, *plan.plain))
+        return any(weight.grad is not None for weight in self._engine.table.weights)
 
     def _warn_of_plain_backward(self) -> None:
         """A pipeline stage, or one of several optimizers, is handed gradients that are scaled."""
@@ -161,8 +153,7 @@ class FP16Optimizer(ScaledOptimizer):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        inner = self.optim.state_dict()
-        values = inner.pop("amp", {}).get("masters", {})
+        inner, values = checkpoint.split_masters(self.optim.state_dict())
         return {
             "version": VERSION,
             "optimizer": inner,
@@ -193,16 +184,15 @@ class FP16Optimizer(ScaledOptimizer):
             for group in zip(keys, saved, strict=True)
             for key, value in zip(*group, strict=True)
         }
-        extra = {"version": checkpoint.VERSION, "masters": masters}
-        self.optim.load_state_dict({**state_dict["optimizer"], "amp": extra})
+        self.optim.load_state_dict(checkpoint.add_masters({**state_dict["optimizer"]}, masters))
         self._grad_scaler.load_state_dict(state_dict["grad_scaler"])
 
     def _master_keys(self) -> list[list[int]]:
         """For each group, the positions in the whole optimizer of its masters."""
-        plan = self._gradients().plan
-        keys: list[list[int]] = [[] for _ in range(plan.group_count)]
-        for part in plan.parts:
-            keys[part.group] += part.keys if part.mastered else ()
+        table = self._engine.table
+        keys: list[list[int]] = [[] for _ in table.group_sizes]
+        for part in table.parts:
+            keys[part.group] += part.columns.keys if part.mastered else ()
         return keys
 
 

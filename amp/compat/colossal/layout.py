@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch import Tensor
 from amp.compat.colossal.config import ConfigError
 from amp.compat.colossal.parallel import ParallelMode, check_group, resolve_group
 from amp.distributed.agreement import GroupPeers
-from amp.optim.measurement import Measurement, Verdict
 
 
 @dataclass(frozen=True)
@@ -84,12 +83,10 @@ class LayoutPeers(GroupPeers):
         copies = resolve_group(self._layout.tp_process_group)
         return ranks if copies is None or _is_split(weight) else ranks / copies.size()
 
-    def agree(
-        self, measurement: Measurement, overflow: Tensor, verdicts: Sequence[Verdict]
-    ) -> Tensor:
-        sum_sq = super().agree(measurement, overflow, verdicts)
-        # Nothing here averages gradients, so a rank with a whole model has its own norm.
-        return sum_sq if self._layout.splits_model else measurement.total
+    @property
+    def adds_up_norm(self) -> bool:
+        """Nothing here averages gradients, so a rank with a whole model has its own norm."""
+        return self._layout.splits_model
 
 
 def _is_split(param: Tensor) -> bool:

@@ -40,10 +40,7 @@ class _MeasuringMixin(FP16MixedPrecisionMixin):
         self._optim = optim
 
     def check_local_overflow(self) -> bool:
-        gradients = self._optim._amp_stash.gradients
-        gradients.settle()
-        measurement = gradients.measurement or gradients.measure()
-        return bool(gradients.overflow | ~measurement.total.isfinite())
+        return bool(self._optim._amp_stash.measure(alone=True)[1])
 
 
 class MixedPrecisionOptimizer(ScaledOptimizer):
@@ -120,20 +117,13 @@ class MixedPrecisionOptimizer(ScaledOptimizer):
         mixin = self.mixed_precision
         if isinstance(mixin, FP16MixedPrecisionMixin):
             require_scaled(mixin)
-        gradients = self._claim()
+        engine = self._claim()
         skips = mixin.should_skip_step()
-        divisor = 1.0 if skips else mixin.get_grad_div_scale()
-        if gradients.pile is not None and not skips:
-            scale = torch.full([], divisor, dtype=torch.float32, device=gradients.plan.device)
-            gradients.pile.scale = None if divisor == 1 else scale
-        gradients.flush_pile()
-
-        gradients.overflow |= skips
-        for verdict in gradients.verdicts.values():
-            verdict.overflow |= skips
-            verdict.delivered = True  # the mixin has told its scaler
+        if not skips:
+            engine.adopt_scaled(self._loss_scaler, mixin.get_grad_div_scale())
+        engine.overrule(skips)
         if isinstance(mixin, _MeasuringMixin) and not self._layout.splits_model:
-            gradients.peers = None  # it has agreed with the other ranks too
+            engine.peers = None  # it has agreed with the other ranks too
         self._step()
 
     @property
@@ -146,7 +136,7 @@ class MixedPrecisionOptimizer(ScaledOptimizer):
 
     def get_grad_norm(self) -> float | None:
         """The true L2 norm that the last step saw, before clipping. None if it was skipped."""
-        record = self.optim._amp_stash.last
+        record = self._engine.last
         return None if record is None or record.skipped else record.grad_norm
 
     def update_master_params(self, model: nn.Module) -> None:
@@ -156,10 +146,10 @@ class MixedPrecisionOptimizer(ScaledOptimizer):
                 master.assign(weight.detach().float())
 
     def get_working_to_master_map(self) -> dict[int, Tensor]:
-        return {id(master.weight): master.param for master in self._gradients().plan.masters}
+        return {id(master.weight): master.param for master in self._engine.table.masters}
 
     def get_master_to_working_map(self) -> dict[int, Tensor]:
-        return {id(master.param): master.weight for master in self._gradients().plan.masters}
+        return {id(master.param): master.weight for master in self._engine.table.masters}
 
     def unwrap(self) -> Any:
         return self.optim

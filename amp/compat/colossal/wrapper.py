@@ -12,13 +12,10 @@ from amp import casting
 from amp.compat.colossal.layout import Layout, LayoutPeers
 from amp.diagnostics.overflow import OverflowReporter
 from amp.optim.backward import ScaledBackward
-from amp.optim.gradients import Gradients
-from amp.optim.options import StepOptions
+from amp.optim.engine import Engine, StepOptions, rule_for
 from amp.optim.prepared import check_preparable, prepare
-from amp.optim.record import StepRecord
-from amp.optim.stash import Stash, rule_for
-from amp.optim.unscaling import Pass
 from amp.scaling import LossScaler
+from amp.scaling.ledger import StepRecord
 
 
 class OptimizerWrapper(torch.optim.Optimizer):
@@ -81,21 +78,17 @@ class ScaledOptimizer(OptimizerWrapper):
         # Nothing can ask for fp32 gradients before the step, and a fused step needs none.
         materialize = rule_for(optim) is None
         options = StepOptions(max_grad_norm=max_norm, materialize_master_grads=materialize)
-        stash = Stash(optim, options, models, casting.disable_casts)
-        stash.reporter = OverflowReporter(verbose)
-        with torch.inference_mode(False):
-            prepare(optim, stash)
-        self._drop_gradients()
+        reporter = OverflowReporter(verbose)
+        prepare(optim, options, models, casting.disable_casts, reporter).drop_gradients()
 
     @property
     def max_norm(self) -> float:
         """0 when clipping is off."""
-        return self.optim._amp_stash.options.max_grad_norm or 0.0
+        return self._engine.max_norm
 
-    def _gradients(self) -> Gradients:
-        gradients = self.optim._amp_stash.refresh(self.optim)
-        gradients.peers = self._peers if self._peers.groups else None
-        return gradients
+    @property
+    def _engine(self) -> Engine:
+        return self.optim._amp_stash
 
     @property
     def _loss_scaler(self) -> LossScaler:
@@ -104,29 +97,17 @@ class ScaledOptimizer(OptimizerWrapper):
     def _scaling(self, loss: Tensor | None = None) -> ScaledBackward:
         return ScaledBackward(loss, self._loss_scaler, [self._claim()], delay_unscale=True)
 
-    def _claim(self) -> Gradients:
+    def _claim(self) -> Engine:
         """The first call after a step fixes the scale that the next one divides by."""
-        gradients = self._gradients()
-        plan, scaler = gradients.plan, self._loss_scaler
-        if gradients.pile is not None:
-            gradients.pile.masters, gradients.pile.plain = plan.masters, plan.plain
-        elif not gradients.awaits_step:
-            scaler.follow(plan.device)
-            scale = None if scaler.is_unit else scaler.scale.clone()
-            gradients.pile = Pass(plan.masters, plan.plain, scaler, scale)
-            gradients.pile.named = True
-        return gradients
+        self._engine.peers = self._peers if self._peers.groups else None
+        self._engine.adopt_scaled(self._loss_scaler)
+        return self._engine
 
     def _step(self) -> StepRecord:
         self.optim.step()
-        self._drop_gradients()
+        # True values that stayed in `.grad` would be taken for scaled ones.
+        self._engine.drop_gradients()
         return self.optim._amp_stash.last
-
-    def _drop_gradients(self) -> None:
-        """True values that stayed in `.grad` would be taken for scaled ones."""
-        plan = self.optim._amp_stash.gradients.plan
-        for param in (*plan.weights, *plan.plain):
-            param.grad = None
 
 
 def check_wrappable(optimizer: Any) -> None:

@@ -11,9 +11,8 @@ from amp import kernels
 from amp.compat.ort.gradients import MasterGradients, grads_of, new_flag
 from amp.compat.ort.modifier import FP16OptimizerModifier
 from amp.kernels import table
-from amp.optim.buffers import give_own_memory
-from amp.optim.stash import Stash
-from amp.optim.unscaling import is_odd
+from amp.kernels.rows import separate_gradients
+from amp.optim.engine import Engine, is_odd
 
 # Apex's lists of parameters that are their own masters, and of their gradients from before.
 _WITH_MASTERS = {"all_fp32_from_fp32_params": "all_fp32_from_fp32_grad_stash"}
@@ -37,7 +36,7 @@ class ApexAMPModifier(FP16OptimizerModifier):
         self._memory = MasterGradients()
 
     def targets(self) -> Mapping[str, Sequence[str]]:
-        return {} if isinstance(self.optimizer._amp_stash, Stash) else self.replaces
+        return {} if isinstance(self.optimizer._amp_stash, Engine) else self.replaces
 
     def obstacle(self) -> str | None:
         if not self.targets():
@@ -65,7 +64,7 @@ class ApexAMPModifier(FP16OptimizerModifier):
             self.originals["_post_amp_backward"](scaler)
             return
 
-        give_own_memory(fresh)
+        separate_gradients(fresh)
         self._memory.give([master for _, master in pairs if master.grad is None])
         outputs = grads_of(master for _, master in pairs) + grads_of(fresh)
         self._unscale(scaler, grads + grads_of(fresh), outputs, sums)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from amp import kernels
 from amp.kernels import table
-from amp.optim.buffers import GradientBuffers
+from amp.kernels.arena import Arena, as_tensor
 
 
 def grads_of(params: Iterable[Tensor]) -> list[Tensor]:
@@ -40,12 +41,11 @@ def shrink(grads: Sequence[Tensor], norm: float, max_norm: float) -> None:
 
 
 class MasterGradients:
-    """Memory for fp32 gradients. A CPU keeps it between steps: fresh pages cost more than the
-    pass that fills them. A GPU's allocator has a cache, and the next forward needs the room.
-    """
+    """Memory for fp32 gradients, which a CPU keeps from step to step."""
 
     def __init__(self) -> None:
-        self._buffers = GradientBuffers()
+        self._layouts: list[Any] = []
+        self._arena = Arena([])
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return MasterGradients, ()
@@ -54,10 +54,12 @@ class MasterGradients:
         """Replace the `.grad` of each by one with undefined values, and return those."""
         for master in masters:
             master.grad = None  # so that its memory can be taken again
-        if all(master.is_cpu for master in masters):
-            grads = self._buffers.take(masters)
-        else:
-            grads = [torch.empty_like(master, requires_grad=False) for master in masters]
+        layouts = [(m.shape, m.stride(), m.dtype, m.device) for m in masters]
+        if layouts != self._layouts:
+            self._layouts, self._arena = layouts, Arena(masters)
+        self._arena.reserve()
+        grads: list[Any] = list(map(as_tensor, self._arena.slices))
+        self._arena.release()
         for master, grad in zip(masters, grads, strict=True):
             master.grad = grad
         return grads

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from amp import kernels
-from amp.kernels import apply, backends, selfcheck, table
+from amp.kernels import backends, extensions, launch, selfcheck, table
 
 
 def forget():
-    for cached in (backends._load, backends._choose, backends._fall_back):
+    for cached in (extensions.load, backends._choose, backends._fall_back):
         cached.cache_clear()
     backends._verdicts.clear()
 
@@ -36,7 +36,7 @@ def gpu(monkeypatch):
         if gpu.error:
             raise gpu.error
 
-    monkeypatch.setattr(backends, "_load", lambda kind: backends.Native(None, None))
+    monkeypatch.setattr(extensions, "load", lambda kind: extensions.Native(None, None))
     monkeypatch.setattr(selfcheck, "verify", verify)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.capturing)
@@ -120,12 +120,24 @@ def test_the_self_check_passes_whatever_the_defaults(device):
 
 
 def test_the_self_check_names_a_wrong_kernel(device, monkeypatch):
-    launch = apply._launch
+    run = launch.Runner.run
 
-    def wrong(plan, device, numbers, shared):
+    def wrong(runner, plan, numbers, shared):
         is_sgd = len(numbers) == len(table.SGD.numbers)
-        launch(plan, device, (numbers[0] * 1.1, *numbers[1:]) if is_sgd else numbers, shared)
+        run(runner, plan, (numbers[0] * 1.1, *numbers[1:]) if is_sgd else numbers, shared)
 
-    monkeypatch.setattr(apply, "_launch", wrong)
+    monkeypatch.setattr(launch.Runner, "run", wrong)
+    with pytest.raises(RuntimeError, match="sgd gave a wrong `param"):
+        selfcheck.verify(device)
+
+
+def test_the_self_check_runs_the_kernels_without_sums_too(device, monkeypatch):
+    run = launch.Runner.run
+
+    def wrong(runner, plan, numbers, shared):
+        spoils = len(numbers) == len(table.SGD.numbers) and "total" not in shared
+        run(runner, plan, (numbers[0] * 1.1, *numbers[1:]) if spoils else numbers, shared)
+
+    monkeypatch.setattr(launch.Runner, "run", wrong)
     with pytest.raises(RuntimeError, match="sgd gave a wrong `param"):
         selfcheck.verify(device)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from amp import kernels
-from amp.kernels import backends, multi_tensor_apply, table
+from amp.kernels import extensions, multi_tensor_apply, table
 
 from .helpers import F16, F32, OPS, RECIPES, Call, assert_same, flag, name_of
 
@@ -28,10 +28,10 @@ def test_elements_pair_up_by_index(source, target, backend, device):
 
 
 def test_dense_layouts_stay_native():
-    module, reader = backends.native("cpu")
+    module, reader = extensions.native("cpu")
     rows = [make(torch.ones(2, 3, 4, 5)) for make in LAYOUTS.values()]
     rows += [torch.ones(()), torch.ones(3, 0), torch.ones(9)[1:], torch.nn.Parameter(torch.ones(2))]
-    plan = module.Plan(reader, "scale", 0, [rows, rows, None], len(rows), None)
+    plan = module.Plan(reader, "scale", 0, [rows, rows, None], None)
     assert plan.refused == [list(LAYOUTS).index("gaps")]
 
 

@@ -1,4 +1,4 @@
-"""max_grad_norm uses the norm from unscaling only while that is still the norm."""
+"""max_grad_norm clips by the norm of the very gradients that the update reads."""
 
 import warnings
 
@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import amp
-from amp.optim.gradients import Gradients
+from amp.kernels import table
+from amp.kernels.apply import Launcher
 from tests.rig import Dot, backward, start
 
 SIZE = 2**10  # a gradient of ones has norm 32
@@ -14,9 +15,15 @@ RECIPES = [("O1", {}), ("O2", {}), ("O2", {"materialize_master_grads": False})]
 
 
 @pytest.fixture
-def extra_passes(monkeypatch):
-    calls, measure = [], Gradients.measure
-    monkeypatch.setattr(Gradients, "measure", lambda self: calls.append(1) or measure(self))
+def passes(monkeypatch):
+    """The passes over the gradients, apart from the update."""
+    calls, launch = [], Launcher.__call__
+
+    def counting(self, op, *args, **kwargs):
+        calls.extend([op] if op is table.SCALE else [])
+        launch(self, op, *args, **kwargs)
+
+    monkeypatch.setattr(Launcher, "__call__", counting)
     return calls
 
 
@@ -38,10 +45,17 @@ def trainer(level, **settings):
 
 
 @pytest.mark.parametrize(("level", "settings"), RECIPES)
-def test_no_extra_pass_after_the_first_step(level, settings, extra_passes):
+def test_only_gradients_within_the_users_reach_are_read_again(level, settings, passes):
     step, _ = trainer(level, **settings)
-    assert [step() for _ in range(4)] == [0.25] * 4
-    assert len(extra_passes) == 1
+    for _ in range(3):
+        assert step() == 0.25
+    model = Dot(SIZE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    start(model, optimizer, level, loss_scale=8.0, max_grad_norm=8.0, **settings)
+    passes.clear()
+    backward(model(torch.ones(SIZE)), optimizer)
+    optimizer.step()
+    assert len(passes) == (2 if level == "O1" else 1)
 
 
 EDITS = {
@@ -54,12 +68,11 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("edit", "clean_steps"), [("in place", 2), ("replaced", 2), (".data", 2), ("uncounted", 0)]
-)
-@pytest.mark.parametrize("level", ["O1", "O2"])
-def test_edited_gradients_are_clipped_by_their_own_norm(level, edit, clean_steps):
-    step, optimizer = trainer(level)
+@pytest.mark.parametrize("clean_steps", [0, 2])
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize(("level", "settings"), RECIPES)
+def test_edited_gradients_are_clipped_by_their_own_norm(level, settings, edit, clean_steps):
+    step, optimizer = trainer(level, **settings)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for _ in range(clean_steps):
@@ -72,11 +85,3 @@ def test_an_edit_through_data_after_master_params_is_seen():
     step, optimizer = trainer("O2")
     step(), step()
     assert step(lambda _: EDITS[".data"](next(amp.master_params(optimizer)))) == 0.5
-
-
-def test_an_unseen_edit_that_starts_late_is_reported_and_not_missed_again():
-    step, _ = trainer("O1")
-    step(), step()
-    with pytest.warns(UserWarning, match="32 instead of 16"):
-        step(EDITS["uncounted"])
-    assert step(EDITS["uncounted"]) == 0.5

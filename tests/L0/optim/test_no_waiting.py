@@ -82,20 +82,20 @@ FACTORS = [torch.nan, 1.0, 1.0, torch.inf, 1.0]
 @pytest.mark.filterwarnings("ignore:.*finite")
 @pytest.mark.parametrize("make", OPTIMIZERS)
 @pytest.mark.parametrize(("level", "settings"), RECIPES)
-def test_steps_and_skips_never_wait(level, settings, make, device, request):
-    for backend in (amp.kernels.backend(device), "torch"):
-        with backends.forced(backend):
-            model, optimizer, step = prepared(level, settings, make, device)
+@pytest.mark.parametrize("native", [True, False])
+def test_steps_and_skips_never_wait(level, settings, make, native, device, request):
+    with backends.forced(amp.kernels.backend(device) if native else "torch"):
+        model, optimizer, step = prepared(level, settings, make, device)
+        for factor in FACTORS:
+            step(factor)
+        expected = everything(model, optimizer), amp.state_dict()
+
+        request.getfixturevalue("as_on_a_gpu")
+        model, optimizer, step = prepared(level, settings, make, device)
+        with waiting_forbidden(device):
             for factor in FACTORS:
                 step(factor)
-            expected = everything(model, optimizer), amp.state_dict()
-
-            request.getfixturevalue("as_on_a_gpu")
-            model, optimizer, step = prepared(level, settings, make, device)
-            with waiting_forbidden(device):
-                for factor in FACTORS:
-                    step(factor)
-        assert_identical((everything(model, optimizer), amp.state_dict()), expected)
+    assert_identical((everything(model, optimizer), amp.state_dict()), expected)
 
 
 def test_the_check_notices_a_wait(device, as_on_a_gpu):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import amp
+from amp.kernels import arena
 from tests.rig import Dot, assert_identical, backward, everything, mlp, mlp_loss, start
 
 LEAN = {"materialize_master_grads": False}
@@ -55,10 +56,15 @@ def test_a_compact_master_is_the_exact_fp32_one(make, fused, device):
     assert_identical(*results)
 
 
+# A parameter's own size, and that of the block which holds its fp32 gradient, padded to 64 bytes.
+SIZES = (2**16 + 1, 4 * 2**16 + 64)
+
+
 def live_bytes():
+    """For each element of the parameter."""
     tensors = [o for o in gc.get_objects() if type(o).__mro__.count(torch.Tensor)]
-    storages = [t.untyped_storage() for t in tensors if t.numel() == 2**16 + 1]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    storages = [t.untyped_storage() for t in tensors if t.numel() in SIZES]
+    return sum({storage.data_ptr(): storage.nbytes() // SIZES[0] for storage in storages}.values())
 
 
 @pytest.mark.parametrize(
@@ -75,7 +81,25 @@ def test_bytes_per_parameter(level, settings, expected):
         backward(model.weight.float().sum(), optimizer)
         optimizer.step()
     assert model.weight.grad is not None
-    assert live_bytes() == expected * (2**16 + 1)
+    assert live_bytes() == expected
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_on_a_gpu_fp32_gradients_go_with_the_step(looks, monkeypatch):
+    monkeypatch.setattr(arena, "keeps_memory", lambda device: False)
+    gc.collect()
+    model = Dot(2**16 + 1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    start(model, optimizer, "O2", loss_scale=1.0)
+    for state_bytes in (0, 8):
+        backward(model.weight.float().sum(), optimizer)
+        assert live_bytes() == 12 + state_bytes
+        if looks:
+            assert next(amp.master_params(optimizer)).grad.sum() == 2**16 + 1
+        optimizer.step()
+        assert live_bytes() == 16
+        optimizer.zero_grad()
+        assert live_bytes() == 14
 
 
 @pytest.mark.parametrize("fused", [True, False])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -103,10 +102,8 @@ class ShardedOptimizer(OptimizerWrapper):
 
     def clip_grad_norm(self, model: nn.Module, max_norm: float) -> None:
         """Have the next `step` clip to `max_norm`, where it costs no pass and no collective."""
-        stash = self.optim._amp_stash
-        limits = checked_max_norm("max_norm", max_norm), stash.options.max_grad_norm
-        lowest = min((limit for limit in limits if limit), default=None)
-        stash.options = replace(stash.options, max_grad_norm=lowest)
+        if limit := checked_max_norm("max_norm", max_norm):
+            self.optim._amp_stash.clip(limit)
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Update, or skip on every rank, and release the gradients. `amp.last_step` says which."""

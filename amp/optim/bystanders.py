@@ -1,0 +1,100 @@
+"""Whatever else a backward may reach: other optimizers, and parameters that have none."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from amp.kernels import rows
+from amp.optim.gradients import Gradients, Phase
+from amp.optim.table import ParamTable
+from amp.torch_internals.distributed import lasting_parameters
+from amp.torch_internals.tensors import is_sharded
+
+if TYPE_CHECKING:
+    from amp.optim.engine import Engine
+
+
+@dataclass
+class Known:
+    """What any scaled backward may reach, by id and in order. It keeps none of them alive."""
+
+    engines: Any = field(default_factory=weakref.WeakValueDictionary)
+    models: Any = field(default_factory=weakref.WeakValueDictionary)
+
+    def forget(self) -> None:
+        self.engines.clear()
+        self.models.clear()
+
+
+known = Known()
+
+
+def others_within_reach(named: Sequence[Engine]) -> list[Gradients]:
+    lead, others, held = named[0], [], []
+    for engine in dict.fromkeys((*named, *known.engines.values())):
+        if engine in named:
+            engine.claim(threading.get_ident())
+        elif engine.optimizer is None:
+            continue
+        elif _is_near(engine, lead):
+            others.append(engine.refresh())
+        held.append(engine.gradients.table.ids)
+    others += lead.strays.find(lead, [*lead.models, *known.models.values()], held)
+    # One that an enclosing block is using belongs to that block.
+    return others and [other for other in others if other.phase is not Phase.IN_BACKWARD]
+
+
+def _is_near(engine: Engine, lead: Engine) -> bool:
+    """One that belongs to another thread may be in the middle of its step."""
+    if engine.thread == lead.thread:
+        return True
+    return not engine.was_named and any(model in lead.models for model in engine.models)
+
+
+class Strays:
+    """Trainable parameters that no optimizer holds.
+
+    Their gradients are unscaled too: they count in `clip_grad_norm_(model.parameters())`, and a
+    later `add_param_group` inherits them.
+    """
+
+    def __init__(self) -> None:
+        self._gradients: Gradients | None = None
+        self._seen: object = None
+
+    def find(self, lead: Engine, models: list[nn.Module], held: list[Any]) -> list[Gradients]:
+        seen = rows.trainable(models), held
+        if seen != self._seen or (self._gradients and self._gradients.table.rows.moved()):
+            self._look(models, held)
+            self._seen = seen
+        if self._gradients is None:
+            return []
+        self._gradients.peers = lead.peers  # or their sums from under no_sync would stay local
+        self._gradients.abandon_if_over()
+        return [self._gradients]
+
+    def _look(self, models: list[nn.Module], held: list[frozenset[int]]) -> None:
+        params = dict.fromkeys(chain.from_iterable(map(lasting_parameters, models)))
+        ids = frozenset[int]().union(*held)
+        strays: list[Tensor] = [p for p in params if p.requires_grad and id(p) not in ids]
+        if any(map(is_sharded, strays)) and held[0].isdisjoint(map(id, params)):
+            raise RuntimeError(
+                "The model was sharded after amp.initialize, which replaced the parameters "
+                "that the optimizer holds. Call fully_shard first, then build the optimizer."
+            )
+        table = self._gradients and self._gradients.table
+        if not table or table.ids != set(map(id, strays)) or table.rows.moved():
+            self.flush()
+            self._gradients = Gradients(ParamTable([strays])) if strays else None
+
+    def flush(self) -> None:
+        if self._gradients is not None:
+            self._gradients.abandon_if_over()
+            self._gradients.flush()

@@ -1,0 +1,426 @@
+"""The engine: all that amp keeps for one optimizer, and the verbs that every front door uses."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress, repeat
+from operator import is_not
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+
+from amp.kernels.apply import present
+from amp.optim import checkpoint, fallback, masters, state
+from amp.optim.apex_stash import ApexNames
+from amp.optim.bystanders import Strays, known
+from amp.optim.fused import rule_for
+from amp.optim.gradients import SPENT, Gradients, Pass, Peers, Phase
+from amp.optim.master_gradients import is_as_read, is_odd, mark_read
+from amp.optim.masters import Master, MasterKind
+from amp.optim.model_hooks import attach_hooks
+from amp.optim.rules import Batch
+from amp.optim.table import ParamTable, adopt
+from amp.scaling import LossScaler
+from amp.scaling.ledger import StepRecord
+from amp.scaling.statistics import StatisticsGuard
+from amp.torch_internals.optimizers import has_step_hooks
+
+# What the other packages may use of the modules behind the engine.
+__all__ = ["Pass", "Peers", "is_as_read", "is_odd", "known", "mark_read", "rule_for"]
+
+Observer = Callable[[StepRecord], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepOptions:
+    """What a front door asks of an optimizer's step."""
+
+    # What trainable half parameters get.
+    masters: MasterKind = "full"
+    # Whether a non-finite gradient skips the step. A dynamic scale always does.
+    skips: bool = True
+    fused: bool = True
+    materialize_master_grads: bool = True
+    max_grad_norm: float | None = None
+    stochastic_rounding: bool = False
+
+    def state_format(self, own: state.StateFormat, fuses: bool) -> state.StateFormat:
+        """For an optimizer that would keep the state of a half parameter in its `own` format."""
+        if self.stochastic_rounding:
+            return state.BF16 if fuses else state.FP32
+        return own if self.masters is None else state.FP32
+
+
+class Engine(ApexNames):
+    """The optimizer owns it, as `_amp_stash`. docs/architecture.md follows a step through it."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        options: StepOptions,
+        models: Sequence[nn.Module] = (),
+        without_casts: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        reporter: Observer | None = None,
+    ) -> None:
+        self.options, self.without_casts, self.reporter = options, without_casts, reporter
+        self.rule: Any = rule_for(optimizer)
+        self.own_step: Callable[..., Any] | None = None  # a `step` that was set on the instance
+        self.guards = list(filter(None, map(StatisticsGuard.of, models if options.skips else ())))
+        self.expects_dynamic_scale = False
+        self.is_listed = False
+        self.rounding: Tensor | None = None  # seed and count of stochastic steps
+        self._held: dict[Master, None] = {}
+        self._start()
+        self._models = list(map(weakref.ref, models))
+        self.serve(optimizer)
+
+    def _start(self) -> None:
+        """The part that does not travel with a copy."""
+        self.observers: list[Observer] = []  # called after each step, before gradients are cleared
+        self.last: Any = None  # the StepRecord of the latest step
+        self.bound_step: Callable[[], Any] | None = None
+        self.strays = Strays()
+        self.thread, self.was_named = threading.get_ident(), False
+        self.repairs: list[Callable[[], None]] = []  # what an interrupted step has left undone
+        self._models = []
+        self._limit: float | None = None
+        self._gradients: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in _LASTING}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved)
+        self._start()
+        if self.is_listed:
+            self.enlist()
+
+    def serve(self, optimizer: Any) -> None:
+        self._optimizer: Any = weakref.ref(optimizer)
+
+    def enlist(self) -> None:
+        """Let every scaled backward look after this optimizer's gradients, and its copies'."""
+        known.engines[id(self)], self.is_listed = self, True
+
+    def claim(self, thread: int) -> None:
+        """For a backward on this thread, after which those on other threads leave it alone."""
+        self.thread, self.was_named, known.engines[id(self)] = thread, True, self
+
+    # ---- what it has ----
+
+    @property
+    def optimizer(self) -> Any:
+        """None once it is gone."""
+        return self._optimizer() if "_optimizer" in vars(self) else None
+
+    @property
+    def models(self) -> list[nn.Module]:
+        return present(list(map(weakref.ref.__call__, self._models)))
+
+    @property
+    def gradients(self) -> Gradients:
+        """As of the last `refresh`."""
+        return self._gradients or self.refresh()
+
+    @property
+    def table(self) -> ParamTable:
+        """For the parameters that the optimizer has now."""
+        return self.refresh().table
+
+    @property
+    def peers(self) -> Peers | None:
+        return self.gradients.peers
+
+    @peers.setter
+    def peers(self, peers: Peers | None) -> None:
+        self.gradients.peers = peers
+
+    @property
+    def current_pass(self) -> Pass | None:
+        """The backward that is running."""
+        return self.gradients.current if self.gradients.phase is Phase.IN_BACKWARD else None
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.gradients.phase is Phase.SCALED
+
+    @property
+    def awaits_step(self) -> bool:
+        return self.gradients.phase not in SPENT
+
+    @property
+    def skips(self) -> bool:
+        return self.options.skips or self.gradients.ledger.dynamic
+
+    @property
+    def overflow(self) -> Tensor:
+        """A copy of the flag that the next step will see, as far as it is known."""
+        return self.gradients.ledger.overflow.clone()
+
+    @property
+    def max_norm(self) -> float:
+        """Of the next step; 0 for none."""
+        return self._limit or self.options.max_grad_norm or 0.0
+
+    @property
+    def fuses(self) -> bool:
+        return self.options.fused and self.rule is not None and self.own_step is None
+
+    def refresh(self) -> Gradients:
+        """Follow new parameters and a model that has moved, but not in the middle of a pass."""
+        gradients = self._gradients or self._begin()
+        is_busy = gradients.phase in _BUSY and self._recover()
+        if not (is_busy or gradients.table.rows.is_current(self._optimizer().param_groups)):
+            self.strays.flush()
+            gradients.replace_table(self._build_table)
+        return gradients
+
+    def _begin(self) -> Gradients:
+        self._gradients = Gradients(self._build_table(), not self.options.materialize_master_grads)
+        return self._gradients
+
+    def _recover(self) -> bool:
+        """Clean up after an interrupt. Says whether a pass or an update is really running."""
+        gradients = self._gradients
+        gradients.abandon_if_over()
+        if gradients.phase is Phase.UPDATING and not fallback.is_stepping(self):
+            while self.repairs:
+                self.repairs[-1]()
+                self.repairs.pop()
+            gradients.end_step()
+        return gradients.phase in _BUSY
+
+    def adopt(self, params: list[Tensor]) -> list[Master]:
+        """Give a group's half parameters their masters."""
+        own = state.AS_WEIGHTS if self.rule is None else self.rule.state_format
+        self.state_format = self.options.state_format(own, self.fuses)
+        with torch.inference_mode(False):
+            return adopt(self.optimizer, params, self.options.masters, self.state_format)
+
+    def _build_table(self) -> ParamTable:
+        groups = [group["params"] for group in self.optimizer.param_groups]
+        held = [master for params in groups for master in self.adopt(params)]
+        old = self._gradients and self._gradients.table.master_at.values()
+        if old is not None and not set(old).issuperset(held):
+            for model in self.models:
+                attach_hooks(model)
+        self._held = dict.fromkeys(held)
+        return ParamTable(groups, held)
+
+    def hold(self, params: list[Tensor]) -> None:
+        """For a new group. The table follows when it is next needed."""
+        self._held.update(dict.fromkeys(self.adopt(params)))
+
+    def holds(self, master: Master) -> bool:
+        listed = (param for group in self.optimizer.param_groups for param in group["params"])
+        return master in self._held and any(param is master.param for param in listed)
+
+    # ---- between backward and step; `begin` and `end` are ScaledBackward's ----
+
+    def adopt_scaled(self, scaler: LossScaler, divisor: float | None = None) -> None:
+        """Take what is in `.grad` by the next step as scaled, however it gets there.
+
+        The first call after a step fixes the scale: the scaler's, unless a `divisor` replaces it.
+        """
+        gradients = self.refresh()
+        device = gradients.table.device
+        if not self.awaits_step:
+            scaler.follow(device)
+            scale = None if scaler.is_unit else scaler.scale.clone()
+            gradients.adopt(Pass(scaler, scale, scaler.generation, named=True))
+        if divisor is not None and self.is_scaled:
+            scale = torch.full([], divisor, dtype=torch.float32, device=device)
+            gradients.current.scale = None if divisor == 1 else scale
+
+    def expose(self) -> None:
+        """Give the optimizer's parameters true gradients, and the masters their current values."""
+        gradients = self.refresh()
+        if gradients.phase not in _BUSY:
+            gradients.settle()
+            gradients.expose_masters()
+            masters.reconcile(gradients.table.rows.outdated())
+
+    def adopt_writes(self) -> bool:
+        """Carry writes to masters over to the weights, and say whether torch counted any."""
+        return bool(written := self._gradients.table.rows.written()) and masters.reconcile(written)
+
+    def measure(self, alone: bool = False) -> tuple[Tensor, Tensor]:
+        """The squared norm of the gradients and the overflow flag: of all ranks, or `alone`."""
+        gradients = self.refresh()
+        gradients.settle()
+        gradients.measure()
+        if gradients.peers is not None and not alone:
+            gradients.peers.agree(gradients.ledger)
+        return gradients.ledger.total.clone(), self.overflow
+
+    def clip(self, max_norm: float) -> None:
+        """Have the next step clip to this norm, or to a lower one that is set already."""
+        self._limit = min(max_norm, self.max_norm or max_norm)
+
+    def overrule(self, skip: bool) -> None:
+        """For a front door that has judged these gradients, and told its scaler, by itself."""
+        gradients = self.refresh()
+        gradients.flush()
+        for debt in gradients.ledger.debts.values():
+            debt.paid = True
+        if skip:
+            gradients.ledger.overflow.fill_(1)
+            gradients.ledger.flags[:, 0].fill_(1)
+
+    def discard(self) -> None:
+        """Forget a due skip, for a loop that repeats the batch. The scalers still hear of it."""
+        self.gradients.ledger.pay_all()
+        self.gradients.ledger.clear()
+        self.gradients.distrust()
+
+    def drop_gradients(self) -> None:
+        """Those of the model's weights, for a front door where they do not outlive a step."""
+        table = self.gradients.table
+        table.rows.clear(len(table.weights))
+
+    def zero_grad(self, set_to_none: bool = True, masters_only: bool = False) -> None:
+        gradients = self.refresh()
+        if self.adopt_writes():
+            fallback.warn_of_update_outside_step(self)
+        gradients.zero(set_to_none, masters_only)
+
+    # ---- the step ----
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Update from the true gradients, unless they overflowed."""
+        gradients, loss = self.refresh(), None
+        if gradients.phase is Phase.IN_BACKWARD:
+            return self._step_inside_block(gradients, args, kwargs)
+        if args or kwargs:
+            loss, args, kwargs = fallback.call_simple_closure(self, args, kwargs)
+            gradients = self.refresh()
+        gradients.settle()
+        optimizer, work = self._optimizer(), self._judge_and_update
+        if has_step_hooks(optimizer):
+            work = torch.optim.Optimizer.profile_hook_step(work)
+        result = work(optimizer, *args, **kwargs)
+        self._finish()
+        return result if loss is None else loss
+
+    def _step_inside_block(self, gradients: Gradients, args: Any, kwargs: Any) -> Any:
+        outer = gradients.current
+        if outer.named or gradients.sharers:
+            raise RuntimeError(
+                "optimizer.step() was called inside `with amp.scale_loss(...)`, where gradients "
+                "are still scaled. Move it below the block."
+            )
+        gradients.end()  # the block is another optimizer's
+        try:
+            return self.step(*args, **kwargs)
+        finally:
+            self.refresh().begin(outer.again())
+
+    def _judge_and_update(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        fuses = self.fuses and not (args or kwargs or self._gradients.table.has_duplicates)
+        if not (fuses and all(map(self.rule.supports, optimizer.param_groups))):
+            return fallback.step(self, args, kwargs)
+        grads, has_sparse = self.judge()
+        return fallback.update(self, (), {}) if has_sparse else self.update(grads)
+
+    def judge(self) -> tuple[list[Any], bool]:
+        """Settle whether the gradients are finite and what their norm is, and tell the scalers."""
+        gradients, ledger = self._gradients, self._gradients.ledger
+        measured = gradients.measure()
+        if gradients.peers is not None:
+            gradients.peers.agree(ledger)
+        gradients.phase, names = Phase.UPDATING, partial(_names, gradients.table, self._models)
+        self.last = ledger.close(self.options.skips or ledger.dynamic, names)
+        return measured
+
+    def update(self, grads: list[Any]) -> None:
+        """Unscale, clip, update and write the half weights in one pass. The kernel does a skip."""
+        gradients, table, optimizer = self._gradients, self._gradients.table, self._optimizer()
+        self.adopt_writes()
+        skip = gradients.ledger.overflow if self.last.contents.skips else None
+        rounding = self.rounding_state() if self.options.stochastic_rounding else None
+        shared = {"skip": skip, "sum_sq": gradients.ledger.total, "rounding": rounding}
+        states, common = table.rows.states(optimizer.state), (table.launch, self.state_format)
+        increment_version(list(compress(table.weights, map(is_not, grads, repeat(None)))))
+        for group, mastered, rows, columns in table.parts:
+            own = {"scale": gradients.sums.scale if mastered else None, **shared}
+            batch = Batch._make((grads[rows], states[rows], *columns, *common, self.max_norm, own))
+            if (batch := batch.with_gradients()).params:
+                self.rule.apply(optimizer.state, optimizer.param_groups[group], batch)
+        table.rows.mark_updated()
+        if rounding is not None:
+            rounding[1:].add_(1 if skip is None else skip == 0)
+
+    def _finish(self) -> None:
+        record, self._limit = self.last, None
+        for guard in self.guards if record.contents.skips else ():
+            guard.after_step(record.is_known_clean)
+        try:
+            for observer in filter(None, (self.reporter, *self.observers)):
+                observer(record)
+        finally:  # an observer's warning may be an error
+            self._gradients.end_step()
+
+    def rounding_state(self) -> Tensor | None:
+        """Seed and count for stochastic rounding.
+
+        The seed is torch's. In a process group it is 0, since ranks that were seeded apart must
+        still round their replicas alike.
+        """
+        if not self.options.stochastic_rounding:
+            return None
+        device = self.gradients.table.device
+        if self.rounding is None:
+            together = torch.distributed.is_available() and torch.distributed.is_initialized()
+            self.rounding = torch.zeros(2, dtype=torch.int64, device=device)
+            self.rounding[0].fill_(0 if together else torch.initial_seed() % 2**63)
+        self.rounding = self.rounding.to(device)
+        return self.rounding
+
+    def resume_rounding(self, saved: Sequence[int] | None) -> None:
+        if saved and self.options.stochastic_rounding:
+            self.rounding = torch.tensor(saved, dtype=torch.int64, device="cpu")
+
+    # ---- checkpoints ----
+
+    def state_dict(self, own: Any) -> Any:
+        """The optimizer's `own` state, with amp's part added."""
+        if isinstance(own, dict):
+            checkpoint.add_masters(own, {k: m.value() for k, m in self.table.master_at.items()})
+            checkpoint.add_rounding(own, self.rounding_state())
+        return own
+
+    def load_state_dict(self, saved: Any, load_own: Callable[[Any], Any]) -> Any:
+        """Check all of `saved`, let the optimizer load its part, and then load the masters."""
+        self.refresh()
+        optimizer, per_tensor = self.optimizer, self.rule.per_tensor if self.rule else ()
+        load = partial(checkpoint.load_state, optimizer, load_own, self.state_format, per_tensor)
+        result = checkpoint.load(optimizer, saved, load)
+        self.resume_rounding(checkpoint.take_rounding(self.optimizer))
+        return result
+
+
+_BUSY = (Phase.IN_BACKWARD, Phase.UPDATING)
+_LASTING = (
+    *("options", "without_casts", "reporter", "rule", "own_step", "guards"),
+    *("expects_dynamic_scale", "is_listed", "rounding", "_held"),
+)
+
+
+def _names(table: ParamTable, models: list[Any], rows: Sequence[int]) -> list[str]:
+    return table.names([model() for model in models], rows)
+
+
+def engine_of(optimizer: Any) -> Engine | None:
+    """That of the optimizer itself, or of the prepared one that it wraps, as LARC does."""
+    for _ in range(8):
+        if isinstance(engine := getattr(optimizer, "__dict__", {}).get("_amp_stash"), Engine):
+            return engine
+        optimizer = getattr(optimizer, "optim", None) or getattr(optimizer, "optimizer", None)
+    return None

@@ -1,0 +1,289 @@
+"""The true gradients of full masters, and the half gradients that they were read from."""
+
+from __future__ import annotations
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from enum import Enum, auto
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from amp.kernels import extensions
+from amp.kernels import table as ops
+from amp.kernels.apply import present, rows_without
+from amp.kernels.arena import Arena, as_tensor
+from amp.kernels.formats import HALF_DTYPES
+from amp.kernels.reference import plus
+from amp.optim.masters import REAL_GRAD, Master, instances_in
+from amp.optim.table import ParamTable
+from amp.scaling import readback
+from amp.scaling.ledger import Ledger
+from amp.torch_internals.diagnostics import unseen_by_modes
+from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, version_of
+
+
+class Place(Enum):
+    """Where the true gradients are."""
+
+    NOWHERE = auto()
+    HALF = auto()  # each is its half gradient over `scale`, which takes no memory
+    HIDDEN = auto()  # in fp32 memory that only amp can reach, so they are as it measured them
+    EXPOSED = auto()  # in the masters' `.grad`
+
+
+class MasterGradients:
+    def __init__(self, table: ParamTable, lean: bool) -> None:
+        """If it is `lean`, the first gradients of a step stay where they are."""
+        self.table, self._lean = table, lean
+        self.place = Place.NOWHERE
+        self.scale: Tensor | None = None
+        self._hidden: list[Any] = []
+        self._params = table.params[: table.mastered]
+        self._arena = Arena([None] * table.mastered)
+
+    def column(self, halves: list[Any]) -> list[Any]:
+        """A tensor, a slice or None for each master. `halves` are its weights' gradients."""
+        if self.place is Place.EXPOSED:
+            with UNWATCHED():
+                return list(map(REAL_GRAD.__get__, self._params))
+        if self.place is Place.NOWHERE:
+            return [None] * len(self._params)
+        return self._hidden if self.place is Place.HIDDEN else halves[: len(self._params)]
+
+    def add(
+        self, grads: list[Any], odd: list[int], scale: Tensor | None, ledger: Ledger | None = None
+    ) -> bool:
+        """Add `grads / scale`. Says whether the `ledger` now has the squares of all the sums."""
+        shared = {} if ledger is None else ledger.start_sums()
+        if self.place is Place.NOWHERE and not odd:
+            sums = None if self._lean else self._room_for(grads, None)
+            self.table.launch(ops.SCALE, [grads, sums, None], (1, 0), scale=scale, **shared)
+            self._hidden, self.scale = sums or [], scale if self._lean else None
+            self.place = Place.HALF if self._lean else Place.HIDDEN
+            return True
+        whole = self._add_odd(grads, odd, scale, ledger)
+        earlier = self.column(grads)
+        sums = self._room_for(grads, earlier)
+        self.table.launch(ops.SCALE, [grads, sums, earlier], (1, 0), scale=scale, **shared)
+        self._put(sums)
+        return whole and rows_without(sums) == rows_without(grads)
+
+    @ignoring_subclasses
+    def _add_odd(
+        self, grads: list[Any], odd: list[int], scale: Tensor | None, ledger: Ledger | None
+    ) -> bool:
+        """Take out of `grads` those that need torch's own ops, and say whether there were none."""
+        sums, done = self.column(grads), []
+        for row in range(len(sums)) if self.place is Place.EXPOSED else odd:
+            grad, total = grads[row], sums[row]
+            if grad is not None and not self._params[row].requires_grad:
+                grads[row] = None  # frozen through param_groups
+            elif grad is not None and (is_odd(grad) or is_odd(total)):
+                self.expose(grads)
+                done.append(true_sum(grad.float(), scale, self._params[row].grad))
+                self._params[row].grad, grads[row] = done[-1], None
+        if done and ledger is not None:
+            self.table.launch(ops.SCALE, [done, None, None], (1, 0), found_inf=ledger.found)
+        return not done
+
+    def _room_for(self, grads: list[Any], earlier: list[Any] | None) -> list[Any]:
+        """Memory for each row that has a gradient or a sum."""
+        absent = rows_without(grads)
+        if self.place is Place.NOWHERE and self._reserve(absent):
+            sums: list[Any] = self._arena.slices.copy()
+            deque(map(sums.__setitem__, absent, repeat(None)), maxlen=0)
+            return sums
+        sums = list(earlier or [None] * len(grads))
+        for row in set(rows_without(sums)).difference(absent):
+            sums[row] = torch.empty_like(self.table.masters[row].stored)
+        return sums
+
+    def _reserve(self, absent: list[int]) -> bool:
+        """The arena has room for each row that has ever had a dense gradient."""
+        if not set(absent).issuperset(lacking := rows_without(self._arena.slices)):
+            if not self.table.launch.is_native:  # the reference takes only real tensors
+                return False
+            never = set(absent).intersection(lacking)
+            masters = enumerate(self.table.masters)
+            self._arena = Arena([None if row in never else m.stored for row, m in masters])
+        self._arena.reserve()
+        return True
+
+    def _put(self, sums: list[Any]) -> None:
+        if self.place is Place.EXPOSED:
+            with UNWATCHED():
+                deque(map(REAL_GRAD.__set__, self._params, sums), maxlen=0)
+        else:
+            self._hidden, self.place, self.scale = sums, Place.HIDDEN, None
+
+    def widen(self, halves: list[Any]) -> None:
+        """Move the gradients that are only in `halves` to fp32."""
+        if self.place is Place.HALF:
+            scale, self.place, self.scale = self.scale, Place.NOWHERE, None
+            if present(grads := halves[: len(self._params)]):
+                sums = self._room_for(grads, None)
+                self.table.launch(ops.SCALE, [grads, sums, None], (1, 0), scale=scale)
+                self._put(sums)
+
+    def expose(self, halves: list[Any]) -> None:
+        self.widen(halves)
+        hidden, self.place = self.place is Place.HIDDEN, Place.EXPOSED
+        if hidden:
+            sums = list(map(as_tensor, self._hidden))
+            self._hidden = []
+            self._put([s if s is None else s.to(m.stored.device) for s, m in self._each(sums)])
+
+    def _each(self, column: list[Any]) -> zip[tuple[Any, Master]]:
+        return zip(column, self.table.masters, strict=True)
+
+    def drop(self, rows: Collection[int]) -> None:
+        if self.place in (Place.HIDDEN, Place.EXPOSED):
+            sums = self.column([])
+            deque(map(sums.__setitem__, rows, repeat(None)), maxlen=0)
+            self._put(sums)
+            if self.place is Place.HIDDEN and not present(sums):
+                self.clear()
+
+    def clear(self) -> None:
+        if self.place is Place.EXPOSED:
+            self._put([None] * len(self._params))
+        self._hidden, self.place, self.scale = [], Place.NOWHERE, None
+        self._arena.release(keep=not self._lean)
+
+
+def is_odd(grad: object) -> bool:
+    """Sparse gradients stay sparse, and those with a graph keep it: both need torch's own ops."""
+    return isinstance(grad, Tensor) and (grad.is_sparse or grad.requires_grad)
+
+
+@torch.enable_grad()
+def true_sum(grad: Tensor, scale: Tensor | None, earlier: Tensor | None) -> Tensor:
+    true = grad
+    if scale is not None:
+        wide = grad.float() if grad.dtype in HALF_DTYPES else grad
+        true = wide * scale.reciprocal().to(grad.device)
+    return (true if earlier is None else plus(true, earlier)).to(grad.dtype)
+
+
+# ---- what the user does to the half gradients ----
+
+
+class Gradient(Tensor):
+    """A half gradient that its master has read, and that nobody has touched since.
+
+    torch does not count every write. So the first touch notes the gradient's size, by which a
+    change shows, and makes it a plain tensor again.
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for grad in instances_in(cls, args, kwargs or {}):
+            grad.__class__ = Tensor
+            _size_when_touched[grad] = _size(grad)
+        if getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__get__":
+            return args[0].detach()  # which shares the version counter
+        return func(*args, **(kwargs or {}))
+
+
+extensions.PLAIN_TYPES.append(Gradient)
+_size_when_touched = WeakTensorKeyDictionary()
+
+
+def _size(grad: Tensor) -> Tensor:
+    """Zero only for zeros."""
+    with unseen_by_modes():
+        values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        return torch.linalg.vector_norm(values, 1, dtype=dtype)
+
+
+@ignoring_subclasses
+def mark_read(master: Master, scaled: bool) -> None:
+    """If the half gradient is not `scaled`, what autograd adds to it later is a true gradient."""
+    grad: Any = master.weight.grad
+    master.grad_seen, master.grad_scaled = version_of(grad), scaled
+    if type(grad) is Tensor:
+        grad.__class__ = Gradient
+
+
+@ignoring_subclasses
+def is_as_read(master: Master) -> bool:
+    """Whether the weight has the very gradient that was read, with no write that torch counts."""
+    grad = master.weight.grad
+    return grad is not None and _was_read(master, grad) and version_of(grad) == master.grad_seen
+
+
+def _was_read(master: Master, grad: Tensor) -> bool:
+    return master.grad_seen is not None and (type(grad) is not Tensor or grad in _size_when_touched)
+
+
+class Edits:
+    """Sorts out half gradients that may have changed. An edit gets one warning."""
+
+    def __init__(self) -> None:
+        self._warning = _Warning()
+        self._readback = readback.Readback()
+
+    @ignoring_subclasses
+    def sort_out(self, sums: MasterGradients, rows: Sequence[int], in_pile: bool) -> list[int]:
+        """Clear the sums under zeroed gradients. Returns the rows of a plain backward."""
+        halves = sums.table.rows.gradients()[0]
+        totals, lean, unread, edits = sums.column(halves), sums.place is Place.HALF, [], []
+        for row in rows:
+            master, grad = sums.table.masters[row], halves[row]
+            was_read, as_read = _was_read(master, grad), is_as_read(master)
+            has_sum = totals[row] is not None and (master.grad_seen is not None or not lean)
+            if has_sum or (was_read and master.grad_scaled):
+                size = _size(grad)
+                differs = not as_read or _differ(size, _size_when_touched.get(grad, size))
+                if has_sum and not lean:
+                    _zero_if((size == 0) & differs, as_tensor(totals[row]))
+                edits.append((size != 0) & differs)
+                mark_read(master, scaled=master.grad_scaled and not _is_known_zero(size))
+            elif was_read and (as_read or _is_known_zero(_size(grad))):
+                mark_read(master, scaled=False)
+            else:
+                unread.append(row)
+        if edits and not in_pile:
+            self._warning.still_scaled = lean
+            edited = torch.stack([flag.to(edits[0].device) for flag in edits])
+            self._readback.post([edited], self._warning)
+        return [] if in_pile else unread
+
+
+def _differ(size: Tensor, before: Tensor) -> Tensor:
+    return ~torch.isclose(size, before, 0, 0, equal_nan=True)
+
+
+def _is_known_zero(size: Tensor) -> bool:
+    return readback.is_free_to_read(size) and not size
+
+
+def _zero_if(condition: Tensor, total: Any) -> None:
+    if not (readback.is_free_to_read(condition) or total.is_sparse):
+        total.detach().masked_fill_(condition, 0)
+    elif condition:
+        total.detach().zero_()
+
+
+class _Warning:
+    given = still_scaled = False
+
+    def __call__(self, edited: Tensor) -> None:
+        if self.given or not edited.any():
+            return
+        self.given = True
+        effect = "it is still scaled" if self.still_scaled else "to no effect"
+        warnings.warn(
+            "The half .grad of a weight with an fp32 master was changed outside amp.scale_loss "
+            f"({effect}). Clip or edit the gradients of amp.master_params(optimizer) instead of "
+            "model.parameters(), and run every backward inside amp.scale_loss.",
+            stacklevel=2,
+        )
