@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import torch
 
 from amp.kernels import extensions, selfcheck
+from amp.kernels.extensions import available
 
 NAMES = ("avx512", "avx2", "neon", "scalar", "cuda", "torch")
 
@@ -54,7 +55,7 @@ def _choose(device_type: str, wanted: str) -> str:
         raise ValueError(f"AMP_BACKEND={wanted!r} is no back end; use one of {', '.join(NAMES)}")
     if wanted == "torch" or device_type not in ("cpu", "cuda"):
         return "torch"
-    choices = extensions.available(device_type)
+    choices = available(device_type)
     if wanted and (wanted == "cuda") == (device_type == "cuda"):
         if wanted not in choices:
             raise RuntimeError(

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import sys
+import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -65,14 +66,12 @@ def _offer_gradients(engine: Engine, clip: bool = True) -> bool:
 
 
 def is_stepping(engine: Engine) -> bool:
-    """Whether its `step` is among the callers, here or on another thread."""
-    for top in sys._current_frames().values():
-        frame: FrameType | None = top
-        while frame is not None:
-            if frame.f_code is type(engine).step.__code__ and frame.f_locals["self"] is engine:
-                return True
-            frame = frame.f_back
-    return False
+    """Whether a `step` is among the callers, here or on the thread that ran its backward."""
+    frames = [sys._getframe(1)]
+    if engine.thread != threading.get_ident():
+        frames += filter(None, [sys._current_frames().get(engine.thread)])
+    callers = (frame for top in frames for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_code is type(engine).step.__code__ for frame in callers)
 
 
 def warn_of_update_outside_step(engine: Engine) -> None:

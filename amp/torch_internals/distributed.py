@@ -109,7 +109,7 @@ class Unit:
         accumulated = map(methodcaller("get", "unsharded_accumulated_grad"), fields)
         wholes = map(methodcaller("get", "_unsharded_param"), fields)
         grads = map(getattr, wholes, repeat("grad"), repeat(None))
-        held = [*accumulated, *grads, self._group._partial_reduce_output]
+        held: list[Any] = [*accumulated, *grads, self._group._partial_reduce_output]
         return list(compress(held, map(is_not, held, repeat(None))))
 
     def drop_held_gradients(self) -> None:

@@ -83,6 +83,7 @@ def test_a_clean_step_ends_the_streak():
     model, optimizer = one_weight(min_loss_scale=2**8, max_loss_scale=2**8)
     for factor in ([2**10] * 4 + [1]) * 3:
         step(model, optimizer, factor)
+        assert amp.last_step(optimizer).skipped == (factor > 1)
 
 
 def test_bf16_does_not_talk_of_lowering_a_scale(capsys):
@@ -107,9 +108,11 @@ def test_a_bad_loss_in_an_early_micro_batch_counts():
 
 
 def test_routine_overflows_of_early_micro_batches_are_not_hopeless():
-    model, optimizer = one_weight()
+    (model, optimizer), skips = one_weight(), []
     for _ in range(10):
         step(model, optimizer, 2**8, 2**-8)
+        skips.append(amp.last_step(optimizer).skipped)
+    assert skips == [True] * 9 + [False]
 
 
 def test_on_a_gpu_it_comes_late_and_without_a_wait(late):

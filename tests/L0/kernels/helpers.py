@@ -17,7 +17,7 @@ DEFAULTS = {
     "beta1": 0.9, "beta2": 0.99, "eps": 1e-3, "bias_correction": True, "grad_averaging": True,
     "option": 0, "momentum": 0.9, "dampening": 0.0, "nesterov": False, "first_run": False,
     "lr_decay": 0.0, "growth": 2.0, "backoff": 0.5, "interval": 3, "hysteresis": 1,
-    "floor": 2.0**-14, "ceiling": 2.0**24, "forgive": False,
+    "floor": 2.0**-14, "ceiling": 2.0**24, "forgive": False, "dynamic": True, "passes": 2,
 }
 # fmt: on
 
@@ -87,9 +87,10 @@ class Call:
         row = {}
         for column, name in enumerate(self.op.columns):
             if column >= self.op.dense:
-                counts = name in ("clean", "strikes", "overflow", "streak")
+                counts = name not in ("scale", "loss", "after", "step", "exp_avg_sq")
+                whole = torch.int64 if name.endswith("count") else torch.int32
                 value = torch.tensor(size % 2 if counts else 2.0)
-                row[name] = value.to(self.device, torch.int32 if counts else F32)
+                row[name] = value.to(self.device, whole if counts else F32)
             elif (dtype := dtypes.get(name, state)) is None:
                 row[name] = None
             else:

@@ -123,7 +123,7 @@ def test_the_self_check_names_a_wrong_kernel(device, monkeypatch):
     run = launch.Runner.run
 
     def wrong(runner, plan, numbers, shared):
-        is_sgd = len(numbers) == len(table.SGD.numbers)
+        is_sgd = numbers is selfcheck._NUMBERS[table.SGD]
         run(runner, plan, (numbers[0] * 1.1, *numbers[1:]) if is_sgd else numbers, shared)
 
     monkeypatch.setattr(launch.Runner, "run", wrong)
@@ -135,7 +135,7 @@ def test_the_self_check_runs_the_kernels_without_sums_too(device, monkeypatch):
     run = launch.Runner.run
 
     def wrong(runner, plan, numbers, shared):
-        spoils = len(numbers) == len(table.SGD.numbers) and "total" not in shared
+        spoils = numbers is selfcheck._NUMBERS[table.SGD] and "total" not in shared
         run(runner, plan, (numbers[0] * 1.1, *numbers[1:]) if spoils else numbers, shared)
 
     monkeypatch.setattr(launch.Runner, "run", wrong)
