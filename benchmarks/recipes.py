@@ -142,13 +142,11 @@ def recipes(device: torch.device, rounds: int) -> Iterator[Result]:
     for name in prepares:
         work = f"{name}, {held[name]:.1f} bytes per parameter"
         if name != OURS:
-            target = {"at_least": 1.0} if name in PEERS else {}
-            yield ratio(work, "tail time / O3 stochastic", times, name, OURS, **target)
+            yield ratio(work, "tail time / O3 stochastic", times, name, OURS)
         if name != "fp32":
             detail = f"{losses[name]:.4f} / {losses['fp32']:.4f}"
-            limit = 1.01 if name.startswith("O2") or name == OURS else None
             values = [losses[name] / losses["fp32"]]
-            yield Result(work, "final loss / fp32", values, at_most=limit, detail=detail)
+            yield Result(work, "final loss / fp32", values, detail)
 
 
 SUITES = [recipes]

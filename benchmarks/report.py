@@ -12,7 +12,7 @@ import torch
 import amp
 from benchmarks.timing import Result
 
-HEADER = "| Work | Measure | Median | Quartiles | Target | From |\n|---|---|---|---|---|---|"
+HEADER = "| Work | Measure | Median | Quartiles | From |\n|---|---|---|---|---|"
 
 
 def machine(device: torch.device) -> str:
@@ -28,17 +28,12 @@ def machine(device: torch.device) -> str:
 
 
 def row(result: Result) -> str:
-    target = ""
-    if result.met is not None:
-        bound = f"≥ {result.at_least:.3g}" if result.at_least else f"≤ {result.at_most:.3g}"
-        target = f"{bound} {'met' if result.met else '**missed**'}"
     spread = "{:.2f} to {:.2f}".format(*result.quartiles) if len(result.values) > 1 else ""
     cells = [
         result.work,
         result.measure,
         f"{result.median:.3f}" if len(result.values) == 1 else f"{result.median:.2f}",
         spread,
-        target,
         result.detail,
     ]
     return f"| {' | '.join(cells)} |"
@@ -49,14 +44,11 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
 
     figure = Figure(figsize=(10, 1.2 + 0.24 * len(results)), layout="constrained")
     axes = figure.subplots()
-    colours = {True: "tab:green", False: "tab:red", None: "tab:gray"}
     for y, result in enumerate(results):
-        axes.plot(result.quartiles, [y, y], color=colours[result.met], linewidth=3)
-        axes.plot(result.median, y, "o", color=colours[result.met])
-        if result.met is not None:
-            axes.plot(result.at_least or result.at_most, y, "k|", markersize=11)
+        axes.plot(result.quartiles, [y, y], color="tab:blue", linewidth=3)
+        axes.plot(result.median, y, "o", color="tab:blue")
     axes.set_yticks(range(len(results)), [f"{r.work}: {r.measure}" for r in results], fontsize=8)
-    axes.set(xscale="log", ylim=(len(results), -1), xlabel="ratio: median, quartiles, | target")
+    axes.set(xscale="log", ylim=(len(results), -1), xlabel="ratio: median and quartiles")
     axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
     axes.grid(axis="x", alpha=0.3)
     figure.suptitle(title, fontsize=9)

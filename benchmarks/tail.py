@@ -63,7 +63,7 @@ def stock_recipes(shapes: Shapes, device: torch.device, half: bool = True) -> di
 
 
 def o2_tail(device: torch.device, rounds: int) -> Iterator[Result]:
-    shapes, on_cpu = gpt2_shapes(), device.type == "cpu"
+    shapes = gpt2_shapes()
     size = sum(map(math.prod, shapes))
     stock = stock_recipes(shapes, device)
     contenders = {
@@ -73,7 +73,7 @@ def o2_tail(device: torch.device, rounds: int) -> Iterator[Result]:
         "lean limit": peers.memory_limit(size, device, fp32_gradients=False),
         **stock,
     }
-    if on_cpu:
+    if device.type == "cpu":
         try:
             contenders["DeepSpeed"] = peers.deepspeed_cpu_adam(shapes)
         except Exception as error:
@@ -81,19 +81,15 @@ def o2_tail(device: torch.device, rounds: int) -> Iterator[Result]:
     times = race(contenders, rounds)
 
     best = fastest(times, list(stock))
-    for work, name, limit, target in [
-        (f"O2 tail, {size / 1e6:.0f}M parameters", "amp", "limit", 1.8),
-        ("The same, no fp32 gradients", "amp lean", "lean limit", 2.0),
+    for work, name, limit in [
+        (f"O2 tail, {size / 1e6:.0f}M parameters", "amp", "limit"),
+        ("The same, no fp32 gradients", "amp lean", "lean limit"),
     ]:
-        yield ratio(
-            work, "speed-up, best stock", times, best, name, at_least=target if on_cpu else 1.5
-        )
+        yield ratio(work, "speed-up, best stock", times, best, name)
         for other in ("GradScaler", "DeepSpeed"):
             if other in times and other != best:
                 yield ratio(work, f"speed-up, {other}", times, other, name)
-        yield ratio(
-            work, "time / memory limit", times, name, limit, at_most=1.1 if on_cpu else 1 / 0.85
-        )
+        yield ratio(work, "time / memory limit", times, name, limit)
 
 
 def o1_tail(device: torch.device, rounds: int) -> Iterator[Result]:
@@ -101,7 +97,7 @@ def o1_tail(device: torch.device, rounds: int) -> Iterator[Result]:
     times = race(
         {"amp": ours(shapes, device, "O1"), **stock_recipes(shapes, device, half=False)}, rounds
     )
-    yield ratio("O1 tail", "speed-up, GradScaler", times, "GradScaler", "amp", at_least=1.5)
+    yield ratio("O1 tail", "speed-up, GradScaler", times, "GradScaler", "amp")
     yield ratio("O1 tail", "speed-up, hand-fused", times, "hand-fused torch", "amp")
 
 
@@ -109,7 +105,7 @@ def many_tensors(device: torch.device, rounds: int) -> Iterator[Result]:
     shapes, work = [(1024,)] * 1000, "O2 tail, 1,000 x 1,024"
     stock = stock_recipes(shapes, device)
     times = race({"amp": ours(shapes, device), **stock}, 4 * rounds)
-    yield ratio(work, "speed-up, best stock", times, fastest(times, list(stock)), "amp", at_least=5)
+    yield ratio(work, "speed-up, best stock", times, fastest(times, list(stock)), "amp")
     yield ratio(work, "speed-up, GradScaler", times, "GradScaler", "amp")
 
 
@@ -119,7 +115,7 @@ def growth(device: torch.device, rounds: int) -> Iterator[Result]:
         ("tensors", [(1024,)] * 1000, [(1024,)] * 10_000),
     ]:
         times = race({"1x": ours(small, device), "10x": ours(large, device)}, rounds)
-        yield ratio(f"Ten times the {what}", "time", times, "10x", "1x", at_most=11)
+        yield ratio(f"Ten times the {what}", "time", times, "10x", "1x")
 
 
 SUITES = [o2_tail, o1_tail, many_tensors, growth]

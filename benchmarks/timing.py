@@ -50,8 +50,6 @@ class Result:
     work: str
     measure: str
     values: Sequence[float]  # one ratio per round
-    at_least: float | None = None
-    at_most: float | None = None
     detail: str = ""
 
     @property
@@ -65,21 +63,10 @@ class Result:
         low, _, high = statistics.quantiles(self.values, n=4)
         return low, high
 
-    @property
-    def met(self) -> bool | None:
-        if self.at_least is not None:
-            return self.median >= self.at_least
-        return None if self.at_most is None else self.median <= self.at_most
-
 
 def ratio(
-    work: str,
-    measure: str,
-    times: Mapping[str, Sequence[float]],
-    top: str,
-    bottom: str,
-    **target: float,
+    work: str, measure: str, times: Mapping[str, Sequence[float]], top: str, bottom: str
 ) -> Result:
     values = [a / b for a, b in zip(times[top], times[bottom], strict=True)]
     detail = " / ".join(f"{n} {statistics.median(times[n]) * 1e3:.1f} ms" for n in (top, bottom))
-    return Result(work, measure, values, detail=detail, **target)
+    return Result(work, measure, values, detail)

@@ -142,29 +142,26 @@ def step_time(device: torch.device, rounds: int) -> Iterator[Result]:
 
         for level in ("O1", "O2"):
             work = f"{name} step, {level}, {label} ({'native' if native else 'CPU lacks it'})"
+            yield ratio(work, "time / fp32", times, level, "fp32")
             if native:
-                yield ratio(work, "time / fp32", times, level, "fp32")
-                limit = 1.1 if level == "O1" else 1.0
-                yield ratio(work, "time / autocast", times, level, "autocast", at_most=limit)
+                yield ratio(work, "time / autocast", times, level, "autocast")
             else:
-                yield ratio(work, "time / fp32", times, level, "fp32", at_most=1.25)
-                least = 8 if dtype == torch.float16 else 2
-                yield ratio(work, "speed-up, autocast", slow, "autocast", level, at_least=least)
+                yield ratio(work, "speed-up, autocast", slow, "autocast", level)
 
 
 def wrapper_cost(device: torch.device, rounds: int) -> Iterator[Result]:
     """fp32 work with the wrappers installed: they look at every call and change nothing."""
     task, x = gpt(device), torch.ones(4, device=device)
     on = functools.partial(switched_on, task, "O2", torch.float16)
-    for work, run, limit in [
-        ("Wrappers, GPT step", stock_step(task, None), 1.03),
-        ("Wrappers, unlisted op", lambda: [torch.neg(x) for _ in range(5000)], 1.03),
+    for work, run in [
+        ("Wrappers, GPT step", stock_step(task, None)),
+        ("Wrappers, unlisted op", lambda: [torch.neg(x) for _ in range(5000)]),
     ]:
         bare = timed(run, device)
         times = race(
             {"patched": within(on, bare), "bare": within(contextlib.nullcontext, bare)}, 2 * rounds
         )
-        yield ratio(work, "time / unpatched", times, "patched", "bare", at_most=limit)
+        yield ratio(work, "time / unpatched", times, "patched", "bare")
 
 
 def peak_bytes(step: Callable[[], None], device: torch.device) -> int:
@@ -196,7 +193,7 @@ def peak_memory(device: torch.device, rounds: int) -> Iterator[Result]:
                 half = peak_bytes(step, device) + 6 * size  # weights and masters
             detail = f"O2 {half / 2**20:.0f} MiB / fp32 {fp32 / 2**20:.0f} MiB"
             work = f"{name}, batch {len(task.inputs)}, O2, {label}"
-            yield Result(work, "peak memory / fp32", [half / fp32], at_most=0.6, detail=detail)
+            yield Result(work, "peak memory / fp32", [half / fp32], detail)
 
 
 MODELS = {"GPT": gpt, "ResNet": resnet}

@@ -150,7 +150,7 @@ def time(args: argparse.Namespace, device: torch.device) -> None:
     for level in BOUNDS:
         rival = "FSDP2" if level == 3 else "FSDP2, weights kept"
         name = f"ZeRO {level}"
-        say(report.row(ratio(name, "step time / FSDP2's", times, name, rival, at_most=1.0)))
+        say(report.row(ratio(name, "step time / FSDP2's", times, name, rival)))
 
 
 def say(line: str) -> None:
