@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from amp.kernels import backends, validation
-from amp.kernels.reference import Row
+from amp.kernels import backends, reference, validation
+from amp.kernels.groups import Group
 from amp.kernels.table import Op
 from amp.torch_internals.tensors import local
 
@@ -44,7 +43,7 @@ def multi_tensor_apply(
     plan = _plan(op, first[0].device, lists, keys)
     if plan is not None and not plan.refused:
         _count_writes(op, lists, given)  # now, while planning has the tensors in cache
-        _run(op, first[0].device, plan, (), lists, numbers, keys, given)
+        _run(op, first[0].device, plan, (), numbers, keys, given)
     else:
         _apply_mixed(op, lists, numbers, keys, given)
         _count_writes(op, lists, given)
@@ -84,10 +83,7 @@ def _apply_mixed(
     for device, rows in rows_on.items():
         plan = _plan(op, device, lists, keys)
         left = rows if plan is None else sorted(set(rows).intersection(plan.refused))
-        for index in left:
-            validation.check_row(op, lists, index)
-        validation.check_overlap(op, lists, left)
-        jobs.append((device, plan, left))
+        jobs.append((device, plan, validation.check_rows(op, lists, left)))
 
     # An input that is also an output, such as skip=found_inf, must look the same to every row.
     outputs = {id(shared[name]) for name in _OUTPUTS if name in shared}
@@ -95,16 +91,15 @@ def _apply_mixed(
         name: tensor.clone() if name not in _OUTPUTS and id(tensor) in outputs else tensor
         for name, tensor in shared.items()
     }
-    for device, plan, left in jobs:
-        _run(op, device, plan, left, lists, numbers, keys, shared)
+    for device, plan, groups in jobs:
+        _run(op, device, plan, groups, numbers, keys, shared)
 
 
 def _run(
     op: Op,
     device: torch.device,
     plan: Any,
-    left: Sequence[int],
-    lists: list[Column],
+    groups: Sequence[Group],
     numbers: Sequence[float],
     keys: Sequence[int] | None,
     shared: dict[str, Tensor],
@@ -113,22 +108,10 @@ def _run(
     here = {name: t if t.device == device else t.to(device) for name, t in shared.items()}
     if plan is not None:
         _launch(plan, device, numbers, here)
-    if left:
-        with torch.no_grad(), _without_autocast(device):
-            for index in left:
-                tensors = [None if column is None else column[index] for column in lists]
-                row = Row(tensors, here, index, index if keys is None else keys[index])
-                row.clear_sums()
-                op.reference(row, *numbers)
+    reference.run(op, groups, numbers, keys, here)
     for name in _OUTPUTS:
         if name in shared and here[name] is not shared[name]:
             shared[name].copy_(here[name])
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _launch(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+from amp.kernels.host import unless_nan
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 HISTOGRAM_BINS = 257
 
-_WORD = 0xFFFFFFFF
 _GOLDEN = 0x9E3779B9
 
 
@@ -21,9 +24,14 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
 
 
+def elements(value: Tensor) -> Tensor:
+    return value.coalesce().values() if value.is_sparse else value
+
+
 def root(value: Tensor) -> Tensor:
     """The correctly rounded square root. torch's fp32 one on a CPU can be a last place off."""
-    return value.double().sqrt().to(value.dtype) if value.is_cpu else value.sqrt()
+    inexact = value.is_cpu and value.dtype == torch.float32
+    return value.double().sqrt_().float() if inexact else value.sqrt()
 
 
 def _bits(value: Tensor) -> Tensor:
@@ -36,46 +44,86 @@ def _floats(bits: Tensor) -> Tensor:
 
 def split_compact(value: Tensor) -> tuple[Tensor, Tensor]:
     """An fp32 tensor as a bf16 weight and the int16 that its bits differ by."""
-    weight = _floats((_bits(value) + 0x8000) & ~0xFFFF)
-    return torch.where(value.isnan(), value, weight).bfloat16(), _bits(value).to(torch.int16)
+    weight = _floats((_bits(value) + 0x8000).bitwise_and_(~0xFFFF))
+    return unless_nan(value, weight, value).bfloat16(), _bits(value).to(torch.int16)
 
 
 def join_compact(weight: Tensor, remainder: Tensor) -> Tensor:
-    joined = _floats(_bits(weight.float()) + remainder)
-    return torch.where(joined.isnan(), weight.float(), joined)
+    weight = weight.float()
+    joined = _floats(remainder.int().add_(_bits(weight)))
+    return unless_nan(joined, joined, weight)
+
+
+# The noise is uint32 arithmetic. torch has little of that, so it is done in int32, which wraps
+# alike but needs a mask after a shift to the right.
+
+
+def _signed(word: int) -> int:
+    return word - 2**32 if word >> 31 else word
+
+
+def _fold(x: Tensor, places: int) -> Tensor:
+    return x.bitwise_xor_((x >> places).bitwise_and_(0xFFFFFFFF >> places))
 
 
 def _scramble(x: Tensor) -> Tensor:
-    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _WORD
-    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _WORD
-    return x ^ (x >> 16)
+    """In place."""
+    _fold(x, 16).mul_(_signed(0x85EBCA6B))
+    _fold(x, 13).mul_(_signed(0xC2B2AE35))
+    return _fold(x, 16)
 
 
-def noise(like: Tensor, rounding: Tensor, key: int, which: int) -> Tensor:
-    """Slice `which` (0 to 3) of the noise for each element, numbered in memory order."""
+class Stream(NamedTuple):
+    """What the noise of a row is made from."""
+
+    offset: Tensor
+    mask: Tensor
+
+    @staticmethod
+    def of(rounding: Tensor, keys: Tensor) -> Stream:
+        """It has yet to absorb the high word of the elements' numbers."""
+        seed, step = rounding.view(2)
+        zero = torch.zeros_like(seed, dtype=torch.int32)
+        return Stream(zero, zero).absorb(seed).absorb(seed >> 32).absorb(step).absorb(keys)
+
+    def absorb(self, word: Tensor) -> Stream:
+        offset = _scramble(self.offset + word.int() + _signed(_GOLDEN))
+        return Stream(offset, _scramble(self.mask ^ offset))
+
+
+class Noise:
+    """Four independent 16-bit slices for each element, given its number within its row."""
+
+    def __init__(self, index: Tensor, stream: Stream) -> None:
+        counter = (index.int() * _signed(_GOLDEN)).add_(stream.offset)
+        self._mask = stream.mask
+        self._words = [_scramble(counter.bitwise_xor_(stream.mask))]
+
+    def slice(self, which: int) -> Tensor:
+        if which >= 2 and len(self._words) == 1:
+            self._words.append(_scramble(self._words[0] + self._mask))
+        word = self._words[which // 2]
+        return (word >> 16).bitwise_and_(0xFFFF) if which % 2 else word & 0xFFFF
+
+
+def memory_order(like: Tensor, begin: int) -> Tensor:
+    """Numbers the elements from `begin` on, in the order in which they are stored."""
     index = torch.empty_like(like, dtype=torch.int64)
     flat = index.as_strided([index.numel()], [1])
-    torch.arange(index.numel(), out=flat, device=flat.device)
-    offset = mask = torch.zeros_like(rounding[0])
-    for word in (rounding[0], rounding[0] >> 32, rounding[1], key & _WORD, index >> 32):
-        offset = _scramble((offset + word + _GOLDEN) & _WORD)
-        mask = _scramble(mask ^ offset)
-    bits = _scramble(((index * _GOLDEN + offset) & _WORD) ^ mask)
-    if which >= 2:
-        bits = _scramble((bits + mask) & _WORD)
-    return ((bits >> 16 * (which % 2)) & 0xFFFF).to(torch.int32)
+    torch.arange(begin, begin + index.numel(), out=flat, device=flat.device)
+    return index
 
 
 def stochastic(value: Tensor, dtype: torch.dtype, bits: Tensor) -> Tensor:
-    """Round fp32 to a half dtype, up or down with the odds that leave no bias."""
+    """Round fp32 to a half dtype, up or down with the odds that leave no bias. Uses up `bits`."""
     if dtype == torch.bfloat16:
-        rounded = _floats((_bits(value) + bits) & ~0xFFFF)
+        rounded = _floats(bits.add_(_bits(value)).bitwise_and_(~0xFFFF))
     else:
         size = value.abs()
-        lift = (size < 2.0**-14).float() * 2.0**-14
-        cut = _floats((_bits(size + lift) + (bits & 0x1FFF)) & ~0x1FFF)
-        rounded = (cut - lift).copysign(value)
-    return torch.where(value.isnan(), value, rounded).to(dtype)
+        lift = (size < 2.0**-14).float().mul_(2.0**-14)
+        cut = bits.bitwise_and_(0x1FFF).add_(_bits(size.add_(lift))).bitwise_and_(~0x1FFF)
+        rounded = _floats(cut).sub_(lift).copysign_(value)
+    return unless_nan(value, rounded, value).to(dtype)
 
 
 def exponent_bins(value: Tensor) -> Tensor:

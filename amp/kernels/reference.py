@@ -1,166 +1,152 @@
-"""Every kernel in plain torch ops, one row of tensors at a time.
+"""Every kernel in plain torch ops.
 
 It serves what the native kernels do not take (sparse, strided, float64, complex, other devices)
-and machines without a compiler. Like them, it never reads a value on the host.
+and machines without a compiler. It reads a value on the host only if that is where it lives.
+
+A formula is a function of a `Row` and the op's numbers, called once per row. One that is marked
+`@bundled` takes a `Batch` of rows instead, and loops over its parts.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from amp.kernels import formats
-from amp.kernels.formats import HALF_DTYPES, widened
+from amp.kernels import formats, host
+from amp.kernels.groups import Group
+from amp.kernels.reference_batch import Batch, by_size
+from amp.kernels.reference_parts import Row
+
+if TYPE_CHECKING:
+    from amp.kernels.table import Op
+
+Formula = Callable[..., None]
+
+_BUNDLED: set[Formula] = set()
 
 
-class Row:
-    """The i-th tensor of every list, with the launch's shared tensors."""
-
-    def __init__(
-        self, tensors: Sequence[Tensor | None], shared: Mapping[str, Tensor], index: int, key: int
-    ) -> None:
-        self.tensors: Sequence[Any] = tensors
-        self.shared = shared
-        self.index = index
-        self.key = key
-
-    def has(self, column: int) -> bool:
-        return self.tensors[column] is not None
-
-    def load(self, column: int) -> Tensor:
-        return widened(self.tensors[column])
-
-    def store(self, column: int, value: Tensor, noise_slice: int | None = None) -> Tensor:
-        """Write unless the launch is skipped, and return what a load will give."""
-        target = self.tensors[column]
-        if value.is_sparse and not target.is_sparse:
-            value = value.to_dense()
-        if noise_slice is not None and "rounding" in self.shared and target.dtype in HALF_DTYPES:
-            bits = formats.noise(target, self.shared["rounding"], self.key, noise_slice)
-            value = formats.stochastic(value.float(), target.dtype, bits)
-        value = value.to(target.dtype)
-        target.copy_(self.unless_skipped(value, target))
-        return widened(value)
-
-    def unless_skipped(self, new: Tensor, old: Tensor) -> Tensor:
-        skip = self.shared.get("skip")
-        if skip is None:
-            return new
-        skipped = skip.reshape(()) != 0
-        if old.is_sparse:  # torch.where takes no sparse tensors
-            return _zero_if(skipped, new) + _zero_if(~skipped, old)
-        return torch.where(skipped, old, new)
-
-    def clear_sums(self) -> None:
-        if (sums := self.shared.get("sums")) is not None:
-            cells = sums.view(-1, 2)[self.index]
-            cells.copy_(self.unless_skipped(torch.zeros_like(cells), cells))
-
-    def report(self, slot: int, value: Tensor) -> None:
-        if (sums := self.shared.get("sums")) is not None:
-            cell = sums.view(-1, 2)[self.index, slot]
-            cell.copy_(self.unless_skipped(value, cell))
-        if slot == 0 and (total := self.shared.get("total")) is not None:
-            total.copy_(self.unless_skipped(total + value, total))
-
-    def add_squares(self, value: Tensor, slot: int = 0) -> None:
-        if "sums" in self.shared or "total" in self.shared:
-            size = _elements(value).abs()
-            self.report(slot, size.to(formats.sum_dtype(size.device)).square().sum())
-
-    def check(self, value: Tensor) -> None:
-        if (found := self.shared.get("found_inf")) is not None:
-            flagged = torch.where(_elements(value).isfinite().all(), found, 1)
-            found.copy_(self.unless_skipped(flagged, found))
-
-    def inverse_scale(self) -> Tensor | float:
-        return self.shared["scale"].reshape(()).reciprocal() if "scale" in self.shared else 1.0
-
-    def norm(self) -> Tensor:
-        return self.shared["sum_sq"].reshape(()).sqrt()
-
-    def clip_factor(self, max_norm: float) -> Tensor | float:
-        if "sum_sq" not in self.shared or max_norm <= 0:
-            return 1.0
-        return (max_norm / (self.norm() + 1e-6)).clamp(max=1).float()
-
-    def stats(self) -> Tensor:
-        return self.shared["stats"].view(-1, 2)[self.index]
-
-    def load_weight(self) -> Tensor:
-        if not self.has(2):
-            return self.load(1)
-        param, companion = self.tensors[1:3]
-        if companion.dtype == torch.int16:
-            return formats.join_compact(param, companion)
-        return torch.where(param.to(companion.dtype) == companion, self.load(1), self.load(2))
-
-    def store_weight(self, value: Tensor) -> None:
-        if not self.has(2):
-            self.store(1, value, noise_slice=0)
-            return
-        compact = self.tensors[2].dtype == torch.int16
-        param, companion = formats.split_compact(value.float()) if compact else (value, value)
-        self.store(1, param)
-        self.store(2, companion)
+def bundled(formula: Formula) -> Formula:
+    _BUNDLED.add(formula)
+    return formula
 
 
-def _elements(value: Tensor) -> Tensor:
-    return value.coalesce().values() if value.is_sparse else value
+def run(
+    op: Op,
+    groups: Sequence[Group],
+    numbers: Sequence[float],
+    keys: Sequence[int] | None,
+    shared: Mapping[str, Tensor],
+) -> None:
+    """Run `op` on what `validation.check_rows` returned. `shared` is on the rows' device."""
+    if not groups:
+        return
+    with torch.no_grad(), _without_autocast(groups[0].columns[0][0].device):
+        skipped = shared["skip"].reshape(()) != 0 if "skip" in shared else None
+        if skipped is not None and host.can_read(skipped):
+            if skipped:
+                return
+            skipped = None
+        numbers = [_number(number) for number in numbers]
+        for group in groups:
+            for rows in by_size(group) if op.reference in _BUNDLED else [group]:
+                batch = Batch(rows, op.dense, keys, shared, skipped)
+                for subject in [batch] if op.reference in _BUNDLED else batch.whole_rows():
+                    op.reference(subject, *numbers)
+                batch.report()
 
 
-def _zero_if(condition: Tensor, sparse: Tensor) -> Tensor:
-    sparse = sparse.clone().coalesce()
-    sparse.values().masked_fill_(condition, 0)
-    return sparse
+def _number(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return float(value) if host.can_read(value) else value.reshape(())
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def plus(a: Tensor, b: Tensor) -> Tensor:
     return b + a if a.is_sparse else a + b  # torch adds sparse to dense, not the reverse
 
 
-def scale(row: Row, factor: float, max_norm: float) -> None:
-    fresh = row.load(0) * (factor * row.inverse_scale() * row.clip_factor(max_norm))
-    result = plus(fresh, row.load(2)) if row.has(2) else fresh
-    # A carry that was not finite is old news. It may be `out` too, so look before the store.
-    stale = ~row.load(2).to_dense().isfinite() if row.has(2) else None
-    if row.has(1):
-        result = row.store(1, result)
-    row.check(result if stale is None else torch.where(stale, fresh.to_dense(), result.to_dense()))
-    row.add_squares(result)
-    if "sums" in row.shared:
-        size = _elements(result).abs()
-        size = size.masked_fill(size.isnan(), 0)
-        row.report(1, size.max() if size.numel() else size.sum())
+def is_one(factor: Tensor | float) -> bool:
+    return not isinstance(factor, Tensor) and factor == 1
 
 
-def axpby(row: Row, a: float, b: float, check_x: bool, check_y: bool) -> None:
-    x, y = row.load(0), row.load(1)
-    if check_x:
-        row.check(x)
-    if check_y:
-        row.check(y)
-    row.store(2, plus(x * a, y * b))
+@bundled
+def scale(batch: Batch, factor: float, max_norm: float) -> None:
+    by = factor * batch.inverse_scale() * batch.clip_factor(max_norm)
+    if batch.has(2):
+        _accumulate(batch, by)
+        return
+    as_it_is, check_sums = batch.regular and is_one(by), batch.sums_show_overflow()
+    for part in batch.parts():
+        result = part.load(0) if as_it_is else part.load(0) * by
+        if part.has(1):
+            result = part.store(1, result)
+        if not check_sums:
+            part.check(result)
+        part.add_squares(result)
+        part.track_largest(result)
+    if check_sums:
+        batch.check(batch.sums(0))
 
 
-def histogram(row: Row) -> None:
-    value = _elements(row.load(0))
-    bins = formats.exponent_bins(value.abs()).reshape(-1)
-    counts = row.shared["histogram"].view(-1, formats.HISTOGRAM_BINS)[row.index]
-    more = counts.index_add(0, bins, torch.ones_like(bins))
-    more[0] += row.tensors[0].numel() - value.numel()  # the zeros that a sparse tensor leaves out
-    counts.copy_(row.unless_skipped(more, counts))
+def _accumulate(batch: Batch, by: Tensor | float) -> None:
+    for part in batch.parts():
+        fresh, carry = part.load(0) * by, part.load(2)
+        result = plus(fresh, carry)
+        # A carry that was not finite is old news. It may be `out` too, so look before the store.
+        stale = carry.to_dense() * 0 if "found_inf" in part.shared else None
+        if part.has(1):
+            result = part.store(1, result)
+        if stale is not None:
+            part.check(host.unless_nan(stale, result.to_dense(), fresh.to_dense()))
+        part.add_squares(result)
+        part.track_largest(result)
 
 
-def read_weights(row: Row) -> None:
-    row.store(0, row.load_weight())
+@bundled
+def axpby(batch: Batch, a: float, b: float, check_x: bool, check_y: bool) -> None:
+    for part in batch.parts():
+        x, y = part.load(0), part.load(1)
+        if check_x:
+            part.check(x)
+        if check_y:
+            part.check(y)
+        part.write(2, plus(x * a, y * b))
 
 
-def write_weights(row: Row) -> None:
-    row.store_weight(row.load(0))
+@bundled
+def histogram(batch: Batch) -> None:
+    before = batch.own_rows("histogram")
+    counts = before.flatten().clone()
+    starts = torch.arange(0, len(counts), formats.HISTOGRAM_BINS, device=batch.device)
+    for part in batch.parts():
+        value = part.load(0)
+        bins = formats.exponent_bins(formats.elements(value).abs()).reshape(-1)
+        counts.index_add_(0, bins.add_(part.spread(starts)), torch.ones_like(bins))
+        if value.is_sparse:  # alone in its batch
+            counts[0] += value.numel() - len(bins)
+    batch.set_own_rows("histogram", counts.view_as(before))
+
+
+@bundled
+def read_weights(batch: Batch) -> None:
+    for part in batch.parts():
+        part.write(0, part.load_weight())
+
+
+@bundled
+def write_weights(batch: Batch) -> None:
+    for part in batch.parts():
+        part.store_weight(part.load(0))
 
 
 def update_scale(

@@ -1,141 +1,198 @@
-"""The optimizers of the torch reference. csrc/ops/optimizers.h names their columns and numbers."""
+"""The optimizers of the torch reference. csrc/ops/optimizers.h names their columns and numbers.
+
+Each works out its numbers once for all rows, and then goes through the parts. Every product and
+sum is an op of its own, because torch's `alpha=`, `lerp` and `addcmul` may round only once.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp.kernels.formats import root, sum_dtype
-from amp.kernels.reference import Row
+from amp.kernels.formats import root
+from amp.kernels.host import collapsed
+from amp.kernels.reference import bundled, is_one
+from amp.kernels.reference_batch import Batch
+from amp.kernels.reference_parts import Row
 
 
 class _Update:
+    part: Row
+    weight: Tensor
+
     def __init__(
-        self, row: Row, lr: float, decay: float, factor: float, max_norm: float, decoupled: float
+        self,
+        batch: Batch,
+        lr: float,
+        decay: float,
+        factor: float,
+        max_norm: float,
+        decoupled: float,
     ) -> None:
-        if row.tensors[1].is_complex():  # as in torch.optim: two independent real numbers
-            row.tensors = [
-                torch.view_as_real(t.resolve_conj()) if t is not None and t.is_complex() else t
-                for t in row.tensors
-            ]
-        self.row = row
-        self.wide = sum_dtype(row.tensors[1].device)
-        self.lr = row.shared["lr"].reshape(()).to(self.wide) if "lr" in row.shared else lr
+        self.batch = batch
+        self.lr: Any = batch.shared["lr"].reshape(()).to(batch.wide) if "lr" in batch.shared else lr
         self.decay, self.decoupled = decay, bool(decoupled)
-        self.factor: Any = factor * row.clip_factor(max_norm)
-        self.weight = row.load_weight()
+        self.unscale = batch.inverse_scale()
+        self.factor: Any = factor * batch.clip_factor(max_norm)
+
+    def parts(self) -> Iterator[Row]:
+        """Makes each part the current one, with its weight loaded."""
+        pairs = self.batch.columns[1][0].is_complex()
+        for part in self.batch.parts():
+            if pairs:  # as in torch.optim: two independent real numbers
+                part.tensors = [
+                    torch.view_as_real(t.resolve_conj()) if t is not None and t.is_complex() else t
+                    for t in part.tensors
+                ]
+            self.part, self.weight = part, part.load_weight()
+            yield part
 
     def gradient(self, measure: bool = True) -> Tensor:
-        grad = self.row.load(0).to_dense() * self.row.inverse_scale()
+        """A tensor of our own, to be worked on in place."""
+        grad = self.part.load(0).to_dense()
+        if not is_one(self.unscale):
+            grad = grad * self.unscale
         if measure:
-            self.row.add_squares(grad)
+            self.part.add_squares(grad)
         return grad * self.factor
 
-    def plus_decay(self, value: Tensor, applies: bool) -> Tensor:
-        return value + self.weight * self.decay if applies and self.decay else value
+    def add_decay(self, value: Tensor, applies: bool) -> Tensor:
+        return value.add_(self.weight * self.decay) if applies and self.decay else value
 
-    def narrow(self, value: Tensor | float) -> Tensor | float:
-        return value.to(self.weight.dtype) if isinstance(value, Tensor) else value
+    def narrow(self, value: Any) -> Any:
+        return value.to(self.batch.dtype) if isinstance(value, Tensor) else value
+
+    def count(self, steps: Tensor) -> Tensor:
+        return collapsed(steps).to(self.batch.wide)
 
     def advance(self, column: int) -> Tensor:
-        return self.row.store(column, self.row.load(column) + 1).reshape(()).to(self.wide)
+        steps = self.batch.load(column)
+        return self.count(self.batch.store(column, steps + 1, steps))
 
-    def descend(self, step: Tensor) -> None:
-        self.row.store_weight(self.weight - step * self.narrow(self.lr))
+    def descend(self, step: Tensor, lr: Any) -> None:
+        """Uses up `step`."""
+        self.part.store_weight(self.weight - step.mul_(self.part.spread(lr)))
 
 
 class _Averaging(_Update):
-    def __init__(self, row: Row, *numbers: float) -> None:
-        super().__init__(row, *numbers[:5])
+    def __init__(self, batch: Batch, *numbers: float) -> None:
+        super().__init__(batch, *numbers[:5])
         self.beta1, self.beta2, self.eps, self.corrects, averages, self.option = numbers[5:]
         self.fresh1 = 1 - self.beta1 if averages else 1.0
 
-    def boosts(self, step: Tensor) -> tuple[Tensor | float, Tensor | float]:
+    def boosts(self, step: Tensor) -> tuple[Any, Any]:
         if not self.corrects:
             return 1.0, 1.0
         first, second = 1 - self.beta1**step, 1 - self.beta2**step
         return self.narrow(1 / first), self.narrow(1 / second.sqrt())
 
     def average(self, grad: Tensor) -> tuple[Tensor, Tensor]:
-        mean = self.row.load(3) * self.beta1 + grad * self.fresh1
-        square = self.row.load(4) * self.beta2 + grad * (1 - self.beta2) * grad
-        self.row.store(3, mean, noise_slice=1)
-        self.row.store(4, square, noise_slice=2)
+        """Uses up `grad`."""
+        square = (self.part.load(4) * self.beta2).add_((grad * (1 - self.beta2)).mul_(grad))
+        mean = (self.part.load(3) * self.beta1).add_(grad.mul_(self.fresh1))
         return mean, square
 
-    def direction(self, mean: Tensor, square: Tensor, step: Tensor) -> Tensor:
-        boost1, boost2 = self.boosts(step)
-        return mean * boost1 / (root(square) * boost2 + self.eps)
+    def keep(self, mean: Tensor, square: Tensor) -> None:
+        self.part.write(3, mean, noise_slice=1)
+        self.part.write(4, square, noise_slice=2)
+
+    def direction(self, mean: Tensor, square: Tensor, boosts: tuple[Any, Any]) -> Tensor:
+        divisor = root(square).mul_(self.part.spread(boosts[1])).add_(self.eps)
+        return (mean * self.part.spread(boosts[0])).div_(divisor)
 
 
-def adam(row: Row, *numbers: float) -> None:
-    op = _Averaging(row, *numbers)
-    step = op.advance(6)
-    mean, square = op.average(op.plus_decay(op.gradient(), not op.decoupled))
-    if row.has(5):
-        square = torch.where(row.load(5) > square, row.load(5), square)
-        row.store(5, square, noise_slice=2)
-    if op.decoupled:
-        op.weight = op.weight * op.narrow(1 - op.lr * op.decay)
-    op.descend(op.direction(mean, square, step))
+@bundled
+def adam(batch: Batch, *numbers: float) -> None:
+    op = _Averaging(batch, *numbers)
+    boosts = op.boosts(op.advance(6))
+    lr, shrink = op.narrow(op.lr), op.narrow(1 - op.lr * op.decay)
+    for part in op.parts():
+        mean, square = op.average(op.add_decay(op.gradient(), not op.decoupled))
+        op.keep(mean, square)
+        if part.has(5):
+            peak = part.load(5)
+            square = torch.where(peak > square, peak, square)
+            part.write(5, square, noise_slice=2)
+        if op.decoupled and not is_one(shrink):
+            op.weight = op.weight * shrink
+        op.descend(op.direction(mean, square, boosts), lr)
 
 
-def sgd(row: Row, *numbers: float) -> None:
-    op = _Update(row, *numbers[:5])
+@bundled
+def sgd(batch: Batch, *numbers: float) -> None:
+    op = _Update(batch, *numbers[:5])
     momentum, dampening, nesterov, first_run = numbers[5:]
-    step = op.plus_decay(op.gradient(), not op.decoupled)
-    if row.has(3):
-        buffer = step if first_run else row.load(3).to_dense() * momentum + step * (1 - dampening)
-        buffer = row.store(3, buffer, noise_slice=1)
-        step = step + buffer * momentum if nesterov else buffer
-    op.descend(op.plus_decay(step, op.decoupled))
+    lr = op.narrow(op.lr)
+    for part in op.parts():
+        step = buffer = op.add_decay(op.gradient(), not op.decoupled)
+        if part.has(3):
+            if not first_run:
+                fresh = step * (1 - dampening) if dampening else step
+                buffer = (part.load(3).to_dense() * momentum).add_(fresh)
+            buffer = part.store(3, buffer, noise_slice=1)
+            step = step.add_(buffer * momentum) if nesterov else buffer
+        op.descend(op.add_decay(step, op.decoupled), lr)
 
 
-def adagrad(row: Row, *numbers: float) -> None:
-    op = _Update(row, *numbers[:5])
+@bundled
+def adagrad(batch: Batch, *numbers: float) -> None:
+    op = _Update(batch, *numbers[:5])
     eps, lr_decay = numbers[5:]
-    op.lr = op.lr / (1 + (op.advance(4) - 1) * lr_decay)
-    grad = op.plus_decay(op.gradient(), not op.decoupled)
-    total = row.load(3) + grad * grad
-    row.store(3, total, noise_slice=1)
-    op.descend(op.plus_decay(grad / (root(total) + eps), op.decoupled))
+    lr = op.narrow(op.lr / (1 + (op.advance(4) - 1) * lr_decay))
+    for part in op.parts():
+        grad = op.add_decay(op.gradient(), not op.decoupled)
+        total = (grad * grad).add_(part.load(3))
+        part.write(3, total, noise_slice=1)
+        op.descend(op.add_decay(grad.div_(root(total).add_(eps)), op.decoupled), lr)
 
 
-def lamb_moments(row: Row, *numbers: float) -> None:
-    op = _Averaging(row, *numbers)
-    step = op.advance(5)
-    if "sum_sq" in row.shared and op.option > 0:
-        op.factor = op.factor * (op.option / (row.norm() * abs(op.factor))).clamp(max=1).float()
-    mean, square = op.average(op.plus_decay(op.gradient(measure=False), not op.decoupled))
-    row.add_squares(op.weight)
-    row.add_squares(op.plus_decay(op.direction(mean, square, step), op.decoupled), slot=1)
+@bundled
+def lamb_moments(batch: Batch, *numbers: float) -> None:
+    op = _Averaging(batch, *numbers)
+    boosts = op.boosts(op.advance(5))
+    if "sum_sq" in batch.shared and op.option > 0:
+        op.factor = op.factor * (op.option / (batch.norm() * abs(op.factor))).clamp(max=1).float()
+    for part in op.parts():
+        mean, square = op.average(op.add_decay(op.gradient(measure=False), not op.decoupled))
+        part.add_squares(op.weight)
+        part.add_squares(op.add_decay(op.direction(mean, square, boosts), op.decoupled), slot=1)
+        op.keep(mean, square)
 
 
-def lamb_apply(row: Row, *numbers: float) -> None:
-    op = _Averaging(row, *numbers)
+@bundled
+def lamb_apply(batch: Batch, *numbers: float) -> None:
+    op = _Averaging(batch, *numbers)
     if op.decay or op.option:
-        weight, update = row.stats()
+        weight, update = batch.own_rows("stats").unbind(1)
         op.lr = op.lr * torch.where((weight != 0) & (update != 0), (weight / update).sqrt(), 1)
-    step = row.load(5).reshape(()).to(op.wide)
-    op.descend(op.plus_decay(op.direction(row.load(3), row.load(4), step), op.decoupled))
+    boosts, lr = op.boosts(op.count(batch.load(5))), op.narrow(op.lr)
+    for part in op.parts():
+        update = op.direction(part.load(3), part.load(4), boosts)
+        op.descend(op.add_decay(update, op.decoupled), lr)
 
 
-def novograd(row: Row, *numbers: float) -> None:
-    op = _Averaging(row, *numbers)
+@bundled
+def novograd(batch: Batch, *numbers: float) -> None:
+    op = _Averaging(batch, *numbers)
     infinity_norm, start_at_zero = int(op.option) & 1, int(op.option) & 2
-    step = op.advance(5)
-    norm = (row.stats()[1] if infinity_norm else row.stats()[0].sqrt()) * abs(op.factor)
-    old = row.load(4).reshape(()).to(op.wide)
+    step, stats, before = op.advance(5), batch.own_rows("stats"), batch.load(4)
+    norm = (stats[:, 1] if infinity_norm else stats[:, 0].sqrt()) * abs(op.factor)
+    old = before.to(batch.wide)
     if not start_at_zero:
         old = torch.where(step == 1, norm, old)
     power = 1 if infinity_norm else 2
-    running = row.store(4, (op.beta2 * old**power + (1 - op.beta2) * norm**power) ** (1 / power))
+    running = (op.beta2 * old**power + (1 - op.beta2) * norm**power) ** (1 / power)
 
     boost1, boost2 = op.boosts(step)
-    divisor, grad = running * boost2 + op.eps, op.gradient()
-    fresh = grad if op.decoupled else op.plus_decay(grad / divisor, True)
-    mean = row.load(3) * op.beta1 + fresh * op.fresh1
-    row.store(3, mean, noise_slice=1)
-    op.descend(op.plus_decay(mean * boost1 / (divisor if op.decoupled else 1), op.decoupled))
+    divisors = op.narrow(batch.store(4, running, before)) * boost2 + op.eps
+    lr = op.narrow(op.lr)
+    for part in op.parts():
+        grad, divisor = op.gradient(), part.spread(divisors)
+        fresh = grad if op.decoupled else op.add_decay(grad.div_(divisor), True)
+        mean = (part.load(3) * op.beta1).add_(fresh.mul_(op.fresh1))
+        part.write(3, mean, noise_slice=1)
+        update = mean.mul_(part.spread(boost1))
+        op.descend(op.add_decay(update.div_(divisor) if op.decoupled else update, op.decoupled), lr)

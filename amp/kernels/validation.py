@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from amp.kernels.backends import PLAIN_TYPES
 from amp.kernels.formats import HALF_DTYPES, HISTOGRAM_BINS, sum_dtype
+from amp.kernels.groups import Group, group_rows
+from amp.kernels.overlap import find_overlap
 from amp.kernels.table import Op
 
 _DTYPES = (*HALF_DTYPES, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -71,6 +72,16 @@ def check_numbers(op: Op, numbers: Sequence[float], keys: Sequence[int] | None, 
         raise ValueError(f"{op.name}: {len(keys)} keys for {rows} rows; give one key per row")
 
 
+def check_rows(op: Op, lists: Sequence[Any], rows: Sequence[int]) -> list[Group]:
+    """Check some rows of one device, and return them as `reference.run` takes them."""
+    groups = group_rows(lists, rows, op.dense)
+    for group in groups:
+        check_row(op, lists, group.rows[0])  # the others differ in nothing that could be wrong
+    if clash := find_overlap(groups, op.written):
+        refuse_overlap(op, *clash)
+    return groups
+
+
 def check_row(op: Op, lists: Sequence[Any], row: int) -> None:
     """Find whatever would stop the torch reference half way through."""
     first, first_name = lists[0][row], f"{op.columns[0]}[{row}]"
@@ -123,46 +134,6 @@ def _check_writable(op: Op, name: str, tensor: Tensor, row: Sequence[Tensor | No
         size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     ):
         raise ValueError(f"{name} is expanded, so its elements share memory; write to a clone()")
-
-
-def check_overlap(op: Op, lists: Sequence[Any], rows: Iterable[int]) -> None:
-    """The rule of csrc/python/overlap.h, for the rows that the reference takes."""
-    spans: list[tuple[int, int, int, int]] = []
-    for row in rows:
-        own: dict[tuple[int, int], int] = {}
-        for column, tensors in enumerate(lists):
-            if (extent := _extent(tensors and tensors[row])) is None:
-                continue
-            if own.get(extent) not in op.written:
-                own[extent] = column
-            elif column in op.written:
-                refuse_overlap(op, own[extent], row, column, row)
-        spans += [(*extent, column, row) for extent, column in own.items()]
-
-    furthest = furthest_written = (0, 0, 0, 0)
-    for span in sorted(spans):
-        written = span[2] in op.written
-        rival = furthest if written else furthest_written
-        if span[0] < rival[1]:
-            refuse_overlap(op, *rival[2:], *span[2:])
-        if span[1] > furthest[1]:
-            furthest = span
-        if written:
-            furthest_written = span
-
-
-def _extent(tensor: Tensor | None) -> tuple[int, int] | None:
-    """The addresses that a tensor surely owns: with gaps, those of its first element."""
-    if tensor is None or type(tensor) not in PLAIN_TYPES or not tensor.numel():
-        return None
-    if tensor.is_sparse:
-        return id(tensor), id(tensor) + 1  # it has no address, but may be listed twice
-    try:
-        start = tensor.data_ptr()
-    except RuntimeError:  # a device that keeps its memory to itself
-        return None
-    size = tensor.nbytes if tensor.is_contiguous() else tensor.element_size()
-    return (start, start + size) if start and not tensor.is_meta else None
 
 
 def refuse_overlap(op: Op, column: int, row: int, other_column: int, other_row: int) -> NoReturn:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import amp
-from amp.kernels import backends
+from amp.kernels import backends, host
 from amp.scaling import readback
 from tests.rig import assert_identical, backward, everything, mlp, rig, start, train_step
 
@@ -26,6 +26,7 @@ class InFlight:
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     event = InFlight()
+    monkeypatch.setattr(host, "is_host", lambda device: False)
     monkeypatch.setattr(readback, "is_free_to_read", lambda tensor: False)
     monkeypatch.setattr(readback, "_start_copies", lambda ts: ([t.clone() for t in ts], [event]))
     return event

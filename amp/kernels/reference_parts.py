@@ -1,0 +1,218 @@
+"""The elements that a formula sees at once: a row, a slice of one, or many rows end to end.
+
+What `load` gives may be the user's own tensor, so a formula works in place only on its own results.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from amp.kernels import formats, host
+from amp.kernels.formats import HALF_DTYPES
+from amp.torch_internals import lists
+from amp.torch_internals.tensors import copy_each
+
+if TYPE_CHECKING:
+    from amp.kernels.reference_batch import Batch
+
+
+def gather(tensors: list[Tensor]) -> Tensor:
+    """Contiguous tensors, none of them empty, as one vector. For a single one it is a view."""
+    if len(tensors) == 1:
+        return tensors[0].reshape(-1)
+    dims = set(map(Tensor.dim, tensors))
+    join = torch.stack if dims == {0} else torch.cat if dims == {1} else lists.flatten
+    return join(tensors)
+
+
+def pieces(vector: Tensor, like: list[Tensor]) -> Any:
+    """The reverse of `gather`, as views. Keeping the dimension is three times as fast."""
+    dims = set(map(Tensor.dim, like))
+    if dims == {1}:
+        return vector.split_with_sizes(list(map(Tensor.numel, like)))
+    return vector.unbind() if dims == {0} else lists.unflatten(vector, like)
+
+
+class Row:
+    """The i-th tensor of every list, or their elements from `begin` on."""
+
+    def __init__(self, batch: Batch, place: Any, tensors: Sequence[Any], begin: int = 0) -> None:
+        self.batch, self.shared, self.tensors = batch, batch.shared, tensors
+        self._place, self._begin = place, begin  # `place` counts within the batch
+        self._noise: formats.Noise | None = None
+
+    @property
+    def index(self) -> int:
+        return self.batch.rows[self._place]
+
+    def stats(self) -> Tensor:
+        return self.shared["stats"].view(-1, 2)[self.index]
+
+    def unless_skipped(self, new: Tensor, old: Tensor) -> Tensor:
+        return self.batch.unless_skipped(new, old)
+
+    def spread(self, values: Any) -> Any:
+        """A number for each row of the batch, as one for each element here. Others pass."""
+        return self._spread(values) if isinstance(values, Tensor) and values.dim() else values
+
+    def _spread(self, values: Tensor) -> Tensor:
+        return values[self._place]
+
+    # ---- loads and stores ----
+
+    def has(self, column: int) -> bool:
+        return self.tensors[column] is not None
+
+    def load(self, column: int) -> Tensor:
+        return self._widened(column, self._stored(column))
+
+    def store(self, column: int, value: Tensor, noise_slice: int | None = None) -> Tensor:
+        """Write unless the launch is skipped, and return what a load will give."""
+        return self._widened(column, self.write(column, value, noise_slice))
+
+    def write(self, column: int, value: Tensor, noise_slice: int | None = None) -> Tensor:
+        """As `store`, but the result keeps the column's dtype, which may save a pass."""
+        dtype = self._dtype(column)
+        if value.is_sparse and not self.tensors[column].is_sparse:
+            value = value.to_dense()
+        if noise_slice is not None and "rounding" in self.shared and dtype in HALF_DTYPES:
+            self._noise = self._noise or self._make_noise(column)
+            value = formats.stochastic(value.float(), dtype, self._noise.slice(noise_slice))
+        value = value.to(dtype)
+        self._assign(column, value)
+        return value
+
+    def _stored(self, column: int) -> Tensor:
+        return self.tensors[column]
+
+    def _dtype(self, column: int) -> torch.dtype:
+        return self.tensors[column].dtype
+
+    def _widened(self, column: int, value: Tensor) -> Tensor:
+        if column < self.batch.dense and value.is_floating_point():
+            return value.to(self.batch.dtype)
+        return formats.widened(value)
+
+    def _assign(self, column: int, value: Tensor) -> None:
+        target, skipped = self.tensors[column], self.batch.skipped
+        if skipped is not None and self.batch.regular and value.shape == target.shape:
+            torch.where(skipped, target, value, out=target)
+        else:
+            target.copy_(self.unless_skipped(value, target))
+
+    def _make_noise(self, column: int) -> formats.Noise:
+        index = formats.memory_order(self.tensors[column], self._begin)
+        if self._begin + index.numel() <= 2**32:
+            return formats.Noise(index, formats.Stream(*map(self._spread, self.batch.streams)))
+        stream = formats.Stream(*map(self._spread, self.batch.open_streams))
+        return formats.Noise(index, stream.absorb(index >> 32))
+
+    def load_weight(self) -> Tensor:
+        if not self.has(2):
+            return self.load(1)
+        param, companion = self._stored(1), self._stored(2)
+        if companion.dtype == torch.int16:
+            return self._widened(1, formats.join_compact(param, companion))
+        rounded = param.to(companion.dtype)
+        if self.batch.regular and host.known_equal(rounded, companion):
+            return self.load(1)
+        return torch.where(rounded == companion, self.load(1), self.load(2))
+
+    def store_weight(self, value: Tensor) -> None:
+        if not self.has(2):
+            self.write(1, value, noise_slice=0)
+            return
+        compact = self._dtype(2) == torch.int16
+        param, companion = formats.split_compact(value.float()) if compact else (value, value)
+        self.write(1, param)
+        self.write(2, companion)
+
+    # ---- measures ----
+
+    def check(self, value: Tensor) -> None:
+        self.batch.check(value)
+
+    def add_squares(self, value: Tensor, slot: int = 0) -> None:
+        if self.batch.wants_squares():
+            self._add_squares(value, self.batch.sums(slot)[self._place])
+
+    def _add_squares(self, value: Tensor, sums: Tensor) -> None:
+        if self.batch.regular:
+            sums.add_(lists.norm_each([value], 2, dtype=sums.dtype)[0].square())
+        else:
+            sums.add_(formats.elements(value).abs().to(sums.dtype).square().sum())
+
+    def track_largest(self, value: Tensor) -> None:
+        """Keep the largest magnitude that is no NaN in the second of the sums."""
+        if "sums" in self.shared and (size := formats.elements(value).abs()).numel():
+            largest = self.batch.sums(1)[self._place]
+            largest.copy_(largest.maximum(self._largest(size.nan_to_num_(0, math.inf))))
+
+    def _largest(self, size: Tensor) -> Tensor:
+        return size.amax()
+
+
+class Bundle(Row):
+    """Small rows as if they were one: each column is copied into a vector, and back."""
+
+    def __init__(self, batch: Batch, places: slice, columns: list[Any], sizes: list[int]) -> None:
+        super().__init__(batch, places, columns)
+        self._sizes, self._size = sizes, sum(sizes)
+        self._gathered: dict[int, Tensor] = {}
+        # Cutting a vector into views is most of the cost of a store, so stores share them.
+        self._outboxes: dict[torch.dtype, tuple[Tensor, Any]] = {}
+
+    @cached_property
+    def _lengths(self) -> Tensor:
+        return host.integers(self._sizes, self.batch.device).int()
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        """For each element, which row of the bundle it is from."""
+        return torch.repeat_interleave(self._lengths, output_size=self._size)
+
+    def _spread(self, values: Tensor) -> Tensor:
+        return values[self._place].index_select(0, self._owners)
+
+    def _stored(self, column: int) -> Tensor:
+        if column not in self._gathered:
+            self._gathered[column] = gather(self.tensors[column])
+        return self._gathered[column]
+
+    def _dtype(self, column: int) -> torch.dtype:
+        return self.tensors[column][0].dtype
+
+    def _assign(self, column: int, value: Tensor) -> None:
+        targets = self.tensors[column]
+        if value.dtype not in self._outboxes:
+            vector = torch.empty_like(value)
+            self._outboxes[value.dtype] = vector, pieces(vector, targets)
+        vector, views = self._outboxes[value.dtype]
+        if self.batch.skipped is None:
+            vector.copy_(value)
+        else:
+            torch.where(self.batch.skipped, self._stored(column), value, out=vector)
+        copy_each(targets, views)
+        self._gathered.pop(column, None)
+
+    def _make_noise(self, column: int) -> formats.Noise:
+        starts = self._lengths.cumsum(0, dtype=torch.int32) - self._lengths
+        index = torch.arange(self._size, dtype=torch.int32, device=self.batch.device)
+        index -= starts.index_select(0, self._owners)
+        return formats.Noise(index, formats.Stream(*map(self._spread, self.batch.streams)))
+
+    def _add_squares(self, value: Tensor, sums: Tensor) -> None:
+        if "sums" not in self.shared:
+            super()._add_squares(value, sums[0])
+            return
+        norms = lists.norm_each(value.split_with_sizes(self._sizes), 2, dtype=sums.dtype)
+        sums.add_(torch.stack(norms).square())
+
+    def _largest(self, size: Tensor) -> Tensor:
+        return torch.stack(lists.max_each(size.split_with_sizes(self._sizes)))
