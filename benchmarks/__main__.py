@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 import amp
-from benchmarks import recipes, report, tail, whole_step
+from benchmarks import recipes, reference, report, tail, whole_step
 
 SUITES = {
-    suite.__name__: suite for module in (tail, whole_step, recipes) for suite in module.SUITES
+    suite.__name__: suite for module in (tail, whole_step, recipes, reference) for suite in module.SUITES
 }
 
 

@@ -11,7 +11,7 @@ import torch
 
 import amp
 from benchmarks import tail_peers as peers
-from benchmarks.tail_peers import Shapes
+from benchmarks.tail_peers import MakeOptimizer, Shapes
 from benchmarks.timing import Contender, Result, fastest, now, race, ratio
 
 
@@ -22,9 +22,15 @@ def gpt2_shapes(width: int = 512, layers: int = 8, vocabulary: int = 50257) -> S
     return [(vocabulary, width), (1024, width), *block * layers, (width,), (width,)]
 
 
-def ours(shapes: Shapes, device: torch.device, level: str = "O2", **settings: Any) -> Contender:
+def ours(
+    shapes: Shapes,
+    device: torch.device,
+    level: str = "O2",
+    make_optimizer: MakeOptimizer = torch.optim.AdamW,
+    **settings: Any,
+) -> Contender:
     model = peers.weights(shapes, device)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = make_optimizer(model.parameters())
     settings = {"loss_scale": amp.DynamicScale(peers.SCALE), **settings}
     amp.initialize(
         model, optimizer, opt_level=level, max_grad_norm=peers.MAX_NORM, verbosity=0, **settings

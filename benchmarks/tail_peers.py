@@ -7,7 +7,7 @@ import functools
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from benchmarks.timing import Contender, now, timed
 
 SCALE, MAX_NORM = 1024.0, 1.0
+FUSED_ADAMW = functools.partial(torch.optim.AdamW, fused=True)
 Shapes = Sequence[tuple[int, ...]]
+MakeOptimizer = Callable[[Iterable[Tensor]], torch.optim.Optimizer]
 
 
 def weights(shapes: Shapes, device: torch.device) -> nn.ParameterList:
@@ -27,8 +29,14 @@ def scaled_gradients(params: Sequence[Tensor], dtype: torch.dtype) -> list[Tenso
     return [(torch.randn_like(p, dtype=torch.float32) * 1e-2 * SCALE).to(dtype) for p in params]
 
 
-def stock(shapes: Shapes, device: torch.device, half: bool, by_hand: bool) -> Contender:
-    """GradScaler, clip_grad_norm_ and fused AdamW; with `half`, over hand-kept masters.
+def stock(
+    shapes: Shapes,
+    device: torch.device,
+    half: bool,
+    by_hand: bool,
+    make_optimizer: MakeOptimizer = FUSED_ADAMW,
+) -> Contender:
+    """GradScaler, clip_grad_norm_ and an optimizer; with `half`, over hand-kept masters.
 
     `by_hand` saves two passes with torch's private hooks: one norm gives both the overflow flag
     and the clip factor, and the fused optimizer divides by them itself.
@@ -39,7 +47,7 @@ def stock(shapes: Shapes, device: torch.device, half: bool, by_hand: bool) -> Co
     for master in masters:
         master.grad = torch.empty_like(master)
     wide = [master.grad for master in masters]
-    optimizer = torch.optim.AdamW(masters, fused=True)
+    optimizer = make_optimizer(masters)
     scaler = torch.amp.GradScaler(device.type, init_scale=SCALE)
     scaler.scale(torch.zeros([], device=device))
 

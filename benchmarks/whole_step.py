@@ -67,10 +67,10 @@ def resnet(device: torch.device, more: int = 1) -> Task:
     return Task(model, images, torch.randint(10, (batch,), device=device))
 
 
-def stock_step(task: Task, dtype: torch.dtype | None) -> Callable[[], None]:
-    """fp32, or torch.autocast with a GradScaler for fp16. Both use torch's fused AdamW."""
+def stock_step(task: Task, dtype: torch.dtype | None, fused: bool | None = True) -> Callable[[], None]:
+    """AdamW in fp32, or under torch.autocast with a GradScaler for fp16."""
     model, kind = copy.deepcopy(task.model), task.inputs.device.type
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
     scaler = torch.amp.GradScaler(kind, init_scale=256, enabled=dtype == torch.float16)
 
     def step() -> None:

@@ -115,7 +115,7 @@ def memory_order(like: Tensor, begin: int) -> Tensor:
 
 
 def stochastic(value: Tensor, dtype: torch.dtype, bits: Tensor) -> Tensor:
-    """Round fp32 to a half dtype, up or down with the odds that leave no bias. Uses up `bits`."""
+    """Round to a value of `dtype`, up or down with the odds that leave no bias. Uses up `bits`."""
     if dtype == torch.bfloat16:
         rounded = _floats(bits.add_(_bits(value)).bitwise_and_(~0xFFFF))
     else:
@@ -123,7 +123,7 @@ def stochastic(value: Tensor, dtype: torch.dtype, bits: Tensor) -> Tensor:
         lift = (size < 2.0**-14).float().mul_(2.0**-14)
         cut = bits.bitwise_and_(0x1FFF).add_(_bits(size.add_(lift))).bitwise_and_(~0x1FFF)
         rounded = _floats(cut).sub_(lift).copysign_(value)
-    return unless_nan(value, rounded, value).to(dtype)
+    return unless_nan(value, rounded, value)
 
 
 def exponent_bins(value: Tensor) -> Tensor:

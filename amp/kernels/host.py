@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from amp.torch_internals.lists import add_each
+from amp.torch_internals.lists import add_each, norm_each
 
 # Elements that are worked on at once. Powers of two, so no slice straddles a multiple of 2^32.
-_PART_PER_THREAD = 2**16  # the temporaries stay in a CPU's caches
+_PART_PER_THREAD = 2**18  # the temporaries stay in a CPU's caches
 _LARGEST_PART = 2**22  # a GPU takes about as long over an op as the host takes to launch it
 
 
@@ -49,6 +49,13 @@ def unless_nan(probe: Tensor, usual: Tensor, otherwise: Tensor) -> Tensor:
     if can_read(probe) and not probe.sum().isnan():
         return usual
     return torch.where(probe.isnan(), otherwise, usual)
+
+
+def sum_of_squares(vector: Tensor, dtype: torch.dtype) -> Tensor:
+    if not is_host(vector.device):
+        return norm_each([vector], 2, dtype=dtype)[0].square()
+    wide = vector.to(dtype)
+    return wide.dot(wide)  # unlike a norm, it uses every thread
 
 
 def known_equal(a: Tensor, b: Tensor) -> bool:

@@ -75,6 +75,10 @@ def plus(a: Tensor, b: Tensor) -> Tensor:
     return b + a if a.is_sparse else a + b  # torch adds sparse to dense, not the reverse
 
 
+def times(value: Tensor, factor: Tensor | float, out: Tensor | None) -> Tensor:
+    return value * factor if out is None else torch.mul(value, factor, out=out)
+
+
 def is_one(factor: Tensor | float) -> bool:
     return not isinstance(factor, Tensor) and factor == 1
 
@@ -87,7 +91,9 @@ def scale(batch: Batch, factor: float, max_norm: float) -> None:
         return
     as_it_is, check_sums = batch.regular and is_one(by), batch.sums_show_overflow()
     for part in batch.parts():
-        result = part.load(0) if as_it_is else part.load(0) * by
+        result = part.load(0)
+        if not as_it_is:
+            result = times(result, by, part.room(1) if part.has(1) else None)
         if part.has(1):
             result = part.store(1, result)
         if not check_sums:

@@ -1,6 +1,7 @@
 """The elements that a formula sees at once: a row, a slice of one, or many rows end to end.
 
-What `load` gives may be the user's own tensor, so a formula works in place only on its own results.
+What `load` gives may be the user's own tensor, so a formula works in place only on its own results
+and in a column's `room`.
 """
 
 from __future__ import annotations
@@ -72,20 +73,29 @@ class Row:
     def load(self, column: int) -> Tensor:
         return self._widened(column, self._stored(column))
 
+    def room(self, column: int) -> Tensor | None:
+        """An `out=` for a value that is going to be stored: its place, if that saves a copy."""
+        target, batch = self.tensors[column], self.batch
+        direct = batch.regular and batch.skipped is None and target.dtype == batch.dtype
+        return target if direct else None
+
     def store(self, column: int, value: Tensor, noise_slice: int | None = None) -> Tensor:
         """Write unless the launch is skipped, and return what a load will give."""
-        return self._widened(column, self.write(column, value, noise_slice))
+        value = self._prepared(column, value, noise_slice).to(self._dtype(column))
+        self._assign(column, value)
+        return self._widened(column, value)
 
-    def write(self, column: int, value: Tensor, noise_slice: int | None = None) -> Tensor:
-        """As `store`, but the result keeps the column's dtype, which may save a pass."""
+    def write(self, column: int, value: Tensor, noise_slice: int | None = None) -> None:
+        """As `store`, with two passes fewer over a half column."""
+        self._assign(column, self._prepared(column, value, noise_slice))
+
+    def _prepared(self, column: int, value: Tensor, noise_slice: int | None) -> Tensor:
         dtype = self._dtype(column)
         if value.is_sparse and not self.tensors[column].is_sparse:
             value = value.to_dense()
         if noise_slice is not None and "rounding" in self.shared and dtype in HALF_DTYPES:
             self._noise = self._noise or self._make_noise(column)
             value = formats.stochastic(value.float(), dtype, self._noise.slice(noise_slice))
-        value = value.to(dtype)
-        self._assign(column, value)
         return value
 
     def _stored(self, column: int) -> Tensor:
@@ -101,10 +111,13 @@ class Row:
 
     def _assign(self, column: int, value: Tensor) -> None:
         target, skipped = self.tensors[column], self.batch.skipped
-        if skipped is not None and self.batch.regular and value.shape == target.shape:
-            torch.where(skipped, target, value, out=target)
+        if skipped is None:
+            if value is not target:
+                target.copy_(value)
+        elif self.batch.regular and value.shape == target.shape:
+            torch.where(skipped, target, value.to(target.dtype), out=target)
         else:
-            target.copy_(self.unless_skipped(value, target))
+            target.copy_(self.unless_skipped(value.to(target.dtype), target))
 
     def _make_noise(self, column: int) -> formats.Noise:
         index = formats.memory_order(self.tensors[column], self._begin)
@@ -144,18 +157,22 @@ class Row:
 
     def _add_squares(self, value: Tensor, sums: Tensor) -> None:
         if self.batch.regular:
-            sums.add_(lists.norm_each([value], 2, dtype=sums.dtype)[0].square())
+            sums.add_(host.sum_of_squares(value.reshape(-1), sums.dtype))
         else:
             sums.add_(formats.elements(value).abs().to(sums.dtype).square().sum())
 
     def track_largest(self, value: Tensor) -> None:
         """Keep the largest magnitude that is no NaN in the second of the sums."""
-        if "sums" in self.shared and (size := formats.elements(value).abs()).numel():
+        if "sums" in self.shared and (value := formats.elements(value)).numel():
             largest = self.batch.sums(1)[self._place]
-            largest.copy_(largest.maximum(self._largest(size.nan_to_num_(0, math.inf))))
+            largest.copy_(largest.maximum(self._largest(value)))
 
-    def _largest(self, size: Tensor) -> Tensor:
-        return size.amax()
+    def _largest(self, value: Tensor) -> Tensor:
+        if host.can_read(value) and not value.is_complex():
+            largest = torch.stack(value.aminmax()).abs().amax()  # one pass instead of three
+            if not largest.isnan():
+                return largest
+        return _magnitudes(value).amax()
 
 
 class Bundle(Row):
@@ -180,6 +197,9 @@ class Bundle(Row):
     def _spread(self, values: Tensor) -> Tensor:
         return values[self._place].index_select(0, self._owners)
 
+    def room(self, column: int) -> None:
+        return None
+
     def _stored(self, column: int) -> Tensor:
         if column not in self._gathered:
             self._gathered[column] = gather(self.tensors[column])
@@ -189,15 +209,15 @@ class Bundle(Row):
         return self.tensors[column][0].dtype
 
     def _assign(self, column: int, value: Tensor) -> None:
-        targets = self.tensors[column]
-        if value.dtype not in self._outboxes:
-            vector = torch.empty_like(value)
-            self._outboxes[value.dtype] = vector, pieces(vector, targets)
-        vector, views = self._outboxes[value.dtype]
+        targets, dtype = self.tensors[column], self._dtype(column)
+        if dtype not in self._outboxes:
+            vector = torch.empty_like(value, dtype=dtype)
+            self._outboxes[dtype] = vector, pieces(vector, targets)
+        vector, views = self._outboxes[dtype]
         if self.batch.skipped is None:
             vector.copy_(value)
         else:
-            torch.where(self.batch.skipped, self._stored(column), value, out=vector)
+            torch.where(self.batch.skipped, self._stored(column), value.to(dtype), out=vector)
         copy_each(targets, views)
         self._gathered.pop(column, None)
 
@@ -214,5 +234,9 @@ class Bundle(Row):
         norms = lists.norm_each(value.split_with_sizes(self._sizes), 2, dtype=sums.dtype)
         sums.add_(torch.stack(norms).square())
 
-    def _largest(self, size: Tensor) -> Tensor:
-        return torch.stack(lists.max_each(size.split_with_sizes(self._sizes)))
+    def _largest(self, value: Tensor) -> Tensor:
+        return torch.stack(lists.max_each(_magnitudes(value).split_with_sizes(self._sizes)))
+
+
+def _magnitudes(value: Tensor) -> Tensor:
+    return value.abs().nan_to_num_(0, math.inf)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from amp.kernels.formats import root
 from amp.kernels.host import collapsed
-from amp.kernels.reference import bundled, is_one
+from amp.kernels.reference import bundled, is_one, times
 from amp.kernels.reference_batch import Batch
 from amp.kernels.reference_parts import Row
 
@@ -62,6 +62,10 @@ class _Update:
     def add_decay(self, value: Tensor, applies: bool) -> Tensor:
         return value.add_(self.weight * self.decay) if applies and self.decay else value
 
+    def decayed(self, column: int, factor: float) -> Tensor:
+        """The start of a column's next value, which must then be stored."""
+        return times(self.part.load(column).to_dense(), factor, self.part.room(column))
+
     def narrow(self, value: Any) -> Any:
         return value.to(self.batch.dtype) if isinstance(value, Tensor) else value
 
@@ -73,8 +77,8 @@ class _Update:
         return self.count(self.batch.store(column, steps + 1, steps))
 
     def descend(self, step: Tensor, lr: Any) -> None:
-        """Uses up `step`."""
-        self.part.store_weight(self.weight - step.mul_(self.part.spread(lr)))
+        step = step * self.part.spread(lr)
+        self.part.store_weight(torch.sub(self.weight, step, out=self.part.room(1)))
 
 
 class _Averaging(_Update):
@@ -91,13 +95,11 @@ class _Averaging(_Update):
 
     def average(self, grad: Tensor) -> tuple[Tensor, Tensor]:
         """Uses up `grad`."""
-        square = (self.part.load(4) * self.beta2).add_((grad * (1 - self.beta2)).mul_(grad))
-        mean = (self.part.load(3) * self.beta1).add_(grad.mul_(self.fresh1))
-        return mean, square
-
-    def keep(self, mean: Tensor, square: Tensor) -> None:
+        square = self.decayed(4, self.beta2).add_((grad * (1 - self.beta2)).mul_(grad))
+        mean = self.decayed(3, self.beta1).add_(grad.mul_(self.fresh1))
         self.part.write(3, mean, noise_slice=1)
         self.part.write(4, square, noise_slice=2)
+        return mean, square
 
     def direction(self, mean: Tensor, square: Tensor, boosts: tuple[Any, Any]) -> Tensor:
         divisor = root(square).mul_(self.part.spread(boosts[1])).add_(self.eps)
@@ -111,13 +113,12 @@ def adam(batch: Batch, *numbers: float) -> None:
     lr, shrink = op.narrow(op.lr), op.narrow(1 - op.lr * op.decay)
     for part in op.parts():
         mean, square = op.average(op.add_decay(op.gradient(), not op.decoupled))
-        op.keep(mean, square)
         if part.has(5):
             peak = part.load(5)
             square = torch.where(peak > square, peak, square)
             part.write(5, square, noise_slice=2)
         if op.decoupled and not is_one(shrink):
-            op.weight = op.weight * shrink
+            op.weight = times(op.weight, shrink, part.room(1))
         op.descend(op.direction(mean, square, boosts), lr)
 
 
@@ -131,10 +132,12 @@ def sgd(batch: Batch, *numbers: float) -> None:
         if part.has(3):
             if not first_run:
                 fresh = step * (1 - dampening) if dampening else step
-                buffer = (part.load(3).to_dense() * momentum).add_(fresh)
+                buffer = op.decayed(3, momentum).add_(fresh)
             buffer = part.store(3, buffer, noise_slice=1)
             step = step.add_(buffer * momentum) if nesterov else buffer
-        op.descend(op.add_decay(step, op.decoupled), lr)
+        if op.decoupled and op.decay:
+            step = step + op.weight * op.decay  # not in place: it may be the stored buffer
+        op.descend(step, lr)
 
 
 @bundled
@@ -156,10 +159,10 @@ def lamb_moments(batch: Batch, *numbers: float) -> None:
     if "sum_sq" in batch.shared and op.option > 0:
         op.factor = op.factor * (op.option / (batch.norm() * abs(op.factor))).clamp(max=1).float()
     for part in op.parts():
+        op.weight = op.weight.clone()  # only an input here, so a moment may be its memory
         mean, square = op.average(op.add_decay(op.gradient(measure=False), not op.decoupled))
         part.add_squares(op.weight)
         part.add_squares(op.add_decay(op.direction(mean, square, boosts), op.decoupled), slot=1)
-        op.keep(mean, square)
 
 
 @bundled
