@@ -90,7 +90,7 @@ class _Averaging(_Update):
     def boosts(self, step: Tensor) -> tuple[Any, Any]:
         if not self.corrects:
             return 1.0, 1.0
-        first, second = 1 - self.beta1**step, 1 - self.beta2**step
+        first, second = 1 - torch.pow(self.beta1, step), 1 - torch.pow(self.beta2, step)
         return self.narrow(1 / first), self.narrow(1 / second.sqrt())
 
     def average(self, grad: Tensor) -> tuple[Tensor, Tensor]:

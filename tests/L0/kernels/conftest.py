@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from amp.kernels import backends
+from amp.kernels import backends, host
+
+NO_SHORTCUTS = "torch_without_shortcuts"  # the path that the reference takes on a GPU
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -10,12 +12,22 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
         pairs = [(device, name) for device in devices for name in backends.available(device)]
+        pairs.append(("cpu", NO_SHORTCUTS))
         # Only a mark can replace the parameters of the `device` fixture.
         mark = pytest.mark.parametrize(("device", "backend"), pairs, indirect=True)
         metafunc.definition.add_marker(mark)
 
 
 @pytest.fixture
+def no_shortcuts(monkeypatch):
+    monkeypatch.setattr(host, "is_host", lambda device: False)
+
+
+@pytest.fixture
 def backend(request, device):
-    with backends.forced(request.param):
-        yield request.param
+    name = request.param
+    if name == NO_SHORTCUTS:
+        request.getfixturevalue("no_shortcuts")
+        name = "torch"
+    with backends.forced(name):
+        yield name

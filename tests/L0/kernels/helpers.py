@@ -100,9 +100,19 @@ class Call:
             row["companion"].copy_(row["param"])
         return row
 
-    def run(self, backend=None, **given):
+    def run(self, backend=None, keys=None, **given):
         with backends.forced(backend or backends.backend(self.device)):
-            multi_tensor_apply(self.op, self.lists, numbers(self.op, **given), **self.shared)
+            values = numbers(self.op, **given)
+            multi_tensor_apply(self.op, self.lists, values, keys, **self.shared)
+        return self
+
+    def reshape(self, layouts):
+        """Give each row's tensors a shape, and the order of their dimensions in memory."""
+        for column in self.lists[: self.op.dense]:
+            for row, (shape, order) in enumerate(layouts):
+                if column[row] is not None:
+                    strides = torch.empty_permuted(shape, order).stride()
+                    column[row] = column[row].as_strided(shape, strides)
         return self
 
     def tensors(self):

@@ -38,6 +38,25 @@ def test_a_graph_replays_steps_and_skips():
     expected.assert_equals(got)
 
 
+@pytest.mark.parametrize("op", OPS, ids=name_of)
+def test_the_reference_never_waits_and_can_be_captured(op):
+    rows = [(2**22 + 1, 0, RECIPES[3])] + [(9 + i, i % 2, RECIPES[i % 9]) for i in range(54)]
+    got, expected = Call(op, rows, "cuda"), Call(op, rows, "cuda")
+    got.shared["rounding"] = expected.shared["rounding"] = torch.tensor([1, 2], device="cuda")
+    skip, graph = got.shared.setdefault("skip", flag("cuda")), torch.cuda.CUDAGraph()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got.run("torch")
+    finally:
+        torch.cuda.set_sync_debug_mode(0)
+    with torch.cuda.graph(graph):
+        got.run("torch")
+    for value in (0, 1, 0):
+        skip.fill_(value)
+        graph.replay()
+    expected.run("torch").run("torch").run("torch").assert_equals(got)
+
+
 def test_work_goes_to_the_current_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         x = torch.zeros(2**26, device="cuda")
