@@ -2,26 +2,39 @@
 
 import argparse
 import importlib.util
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 import amp
-from benchmarks import recipes, reference, report, tail, whole_step
+from benchmarks import architectures, models, recipes, reference, report, tail, whole_step
 
 SUITES = {
-    suite.__name__: suite for module in (tail, whole_step, recipes, reference) for suite in module.SUITES
+    suite.__name__: suite
+    for module in (tail, whole_step, recipes, reference, models)
+    for suite in module.SUITES
 }
 
 
-def main() -> None:
+def default_suites(device: torch.device) -> list[str]:
+    """At the size that a CPU can train them, the real architectures show only that they run."""
+    return [name for name in SUITES if name != "model_steps" or device.type != "cpu"]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--only", nargs="+", choices=SUITES)
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--threads", default=2, type=int)
     parser.add_argument("--quick", action="store_true", help="5 rounds instead of 15")
     parser.add_argument("--out", default=Path(__file__).with_name("out"), type=Path)
-    args = parser.parse_args()
+    choices = {"models": architectures.MODELS, "recipes": models.RECIPES, "modes": models.MODES}
+    for option, names in choices.items():
+        parser.add_argument(
+            f"--{option}", nargs="+", choices=names, default=list(names), help="for model_steps"
+        )
+    args = parser.parse_args(arguments)
     if args.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("this torch sees no GPU; install a CUDA build, or use --device cpu")
     torch.set_num_threads(args.threads)
@@ -29,9 +42,10 @@ def main() -> None:
     title = report.machine(args.device)
     lines, results = [title, "", report.HEADER], []
     print(*lines, sep="\n", flush=True)
-    for name in args.only:
+    for name in args.only or default_suites(args.device):
+        options = {key: getattr(args, key) for key in choices} if name == "model_steps" else {}
         torch.manual_seed(0)
-        for result in SUITES[name](args.device, 5 if args.quick else 15):
+        for result in SUITES[name](args.device, 5 if args.quick else 15, **options):
             results.append(result)
             lines.append(report.row(result))
             print(lines[-1], flush=True)

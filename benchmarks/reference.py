@@ -1,9 +1,10 @@
-"""What a user without the native kernels gets, against torch.amp with torch's default optimizers."""
+"""The torch reference, against torch.amp and torch's default optimizers."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,7 +46,8 @@ def reference_tails(device: torch.device, rounds: int) -> Iterator[Result]:
                     for name, settings in RECIPES.items()
                 }
                 contenders[RIVAL] = tail_peers.stock(shapes, device, False, False, make)
-                times = race(contenders, rounds)
+                large = sum(map(math.prod, shapes)) > 10**7  # seconds a round on a CPU
+                times = race(contenders, min(rounds, 5) if large else rounds)
             contenders.clear()
             for name in RECIPES:
                 work = f"Reference tail, {size}, {optimizer}, {name}"

@@ -67,7 +67,9 @@ def resnet(device: torch.device, more: int = 1) -> Task:
     return Task(model, images, torch.randint(10, (batch,), device=device))
 
 
-def stock_step(task: Task, dtype: torch.dtype | None, fused: bool | None = True) -> Callable[[], None]:
+def stock_step(
+    task: Task, dtype: torch.dtype | None, fused: bool | None = True
+) -> Callable[[], None]:
     """AdamW in fp32, or under torch.autocast with a GradScaler for fp16."""
     model, kind = copy.deepcopy(task.model), task.inputs.device.type
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
