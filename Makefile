@@ -6,6 +6,7 @@
 
 PYTHON ?= python3
 DEVICE ?= cpu
+GPU_SECONDS ?= 570
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
@@ -80,17 +81,5 @@ build/wheel/.built: $(BUILD_INPUTS) $(shell find amp -name '*.py') | $(VENV)/.ba
 	AMP_STRICT_BUILD=1 $(BIN)/pip wheel --quiet --no-deps --no-build-isolation -w build/wheel .
 	touch $@
 
-GPU_ARCH = $(PYTHON) -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')"
-GPU_READY = $(PYTHON) -c "import amp.kernels as k; assert k.backend('cuda') == 'cuda'"
-# torch's allocator would hide an overrun inside its own large blocks.
-SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
-SANITIZED = $(PYTHON) -m pytest -q -k cuda-cuda tests/L0/kernels/test_agreement.py
-
 test-gpu:
-	arch=$$($(GPU_ARCH)) && AMP_STRICT_BUILD=1 TORCH_CUDA_ARCH_LIST=$$arch \
-		$(PYTHON) setup.py --quiet build_ext --inplace
-	$(GPU_READY)
-	$(PYTHON) -m pytest -q -k cuda tests/L0 tests/L1 --ignore tests/L1/test_native.py
-	$(SANITIZE) --tool memcheck $(SANITIZED)
-	$(SANITIZE) --tool racecheck $(SANITIZED)
-	$(PYTHON) -m benchmarks --device cuda --quick
+	$(PYTHON) tests/gpu.py $(GPU_SECONDS)
