@@ -1,5 +1,6 @@
 """What the reference asks of a device and of Python, counted rather than timed."""
 
+import gc
 import math
 import sys
 from collections import Counter
@@ -66,11 +67,13 @@ def lines_run(run):
         return trace
 
     before = sys.gettrace()
+    gc.disable()  # a collection runs other people's callbacks and finalisers
     sys.settrace(trace)
     try:
         run()
     finally:
         sys.settrace(before)
+        gc.enable()
     return count
 
 
