@@ -13,7 +13,7 @@ from torch.autograd.graph import increment_version
 
 from amp.kernels import backends, validation
 from amp.kernels.launch import OUTPUTS, Column, Keys, Runner, run_anywhere
-from amp.kernels.table import Op
+from amp.kernels.op import Op
 from amp.torch_internals.tensors import local
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from amp.kernels import host
 from amp.kernels.extensions import PLAIN_TYPES
 from amp.torch_internals.tensors import storage_handle, storage_users
 
@@ -65,7 +66,7 @@ class Arena:
         ]
         # Fresh pages cost a CPU more than the pass that fills them. A GPU's allocator has a
         # cache, and the next forward needs the room.
-        self._keeps = all(map(keeps_memory, devices))
+        self._keeps = all(map(host.is_host, devices))
 
     def reserve(self) -> None:
         """Give the slices memory that no tensor refers to. Its contents are undefined."""
@@ -79,10 +80,6 @@ class Arena:
         """Tensors that were made of the slices stay valid."""
         if not (keep and self._keeps):
             self._blocks.clear()
-
-
-def keeps_memory(device: torch.device) -> bool:
-    return device.type == "cpu"
 
 
 def empty_like_each(models: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import compress, count, repeat
+from operator import eq, is_not
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp.kernels import extensions, validation
+from amp.kernels import extensions, reference, validation
 from amp.kernels.arena import as_tensor
-from amp.kernels.reference import Row
-from amp.kernels.table import Op
+from amp.kernels.op import Op
 from amp.torch_internals.tensors import ignoring_subclasses, local
 
 Column = Sequence[Any] | None
@@ -73,7 +73,7 @@ def run_anywhere(
     Nothing is written until every row has been checked.
     """
     first: Sequence[Any] = lists[0] or ()
-    left = [row for row, tensor in enumerate(first) if tensor is not None]
+    left = list(compress(count(), map(is_not, first, repeat(None))))
     jobs = []
     while left:
         if not isinstance(first[left[0]], Tensor):
@@ -86,17 +86,12 @@ def run_anywhere(
             if plan.overlap:
                 validation.refuse_overlap(op, *plan.overlap)
             left = sorted(set(left).intersection(plan.refused))
-        rows = [row for row in left if _is_on(first[row], device)]
+        column = _unwrapped(first, left)
+        homes = map(getattr, map(column.__getitem__, left), repeat("device"), repeat(None))
+        rows = list(compress(left, map(eq, homes, repeat(device))))
         left = sorted(set(left).difference(rows))
-        jobs.append((device, runner, plan, rows))
-
-    lists = [column and list(column) for column in lists]
-    for *_, rows in jobs:
-        for column in filter(None, lists):
-            _unwrap(column, rows)
-        for row in rows:
-            validation.check_row(op, lists, row)
-        validation.check_overlap(op, lists, rows)
+        tensors = [column and _unwrapped(column, rows) for column in lists]
+        jobs.append((device, runner, plan, validation.check_rows(op, tensors, rows)))
 
     # An input that is also an output, such as skip=found_inf, must look the same to every row.
     outputs = {id(shared.get(name)) for name in OUTPUTS}
@@ -105,48 +100,23 @@ def run_anywhere(
         for name, tensor in shared.items()
         if tensor is not None
     }
-    for device, runner, plan, rows in jobs:
+    for device, runner, plan, groups in jobs:
         # Shared tensors visit the device, and those that were written go home again.
         here = {name: t if t.device == device else t.to(device) for name, t in given.items()}
         if runner is not None:
             runner.run(plan, numbers, here)
-        if rows:
-            _run_reference(op, device, lists, rows, numbers, keys, here)
+        reference.run(op, groups, numbers, keys, here)
         for name in OUTPUTS:
             if name in given and here[name] is not given[name]:
                 given[name].copy_(here[name])
 
 
-def _is_on(tensor: Any, device: torch.device) -> bool:
-    return isinstance(tensor, Tensor) and local(tensor).device == device
-
-
-def _unwrap(column: Any, rows: Sequence[int]) -> None:
-    """Put tensors in the place of slices and shards."""
-    if not set(extensions.PLAIN_TYPES).issuperset(map(type, column)):
-        for row in rows:
-            value = as_tensor(column[row])
-            column[row] = value if value is None else local(value)
-
-
-def _run_reference(
-    op: Op,
-    device: torch.device,
-    lists: list[Column],
-    rows: Sequence[int],
-    numbers: Sequence[float],
-    keys: Keys,
-    shared: dict[str, Tensor],
-) -> None:
-    with torch.no_grad(), _without_autocast(device):
-        for index in rows:
-            tensors = [None if column is None else column[index] for column in lists]
-            row = Row(tensors, shared, index, index if keys is None else keys[index])
-            row.clear_sums()
-            op.reference(row, *numbers)
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
+def _unwrapped(column: Sequence[Any], rows: Sequence[int]) -> Sequence[Any]:
+    """With tensors in the place of the slices and shards in these rows."""
+    if {type(None), *extensions.PLAIN_TYPES}.issuperset(map(type, column)):
+        return column
+    column = list(column)
+    for row in rows:
+        value = as_tensor(column[row])
+        column[row] = value if value is None else local(value)
+    return column

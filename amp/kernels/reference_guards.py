@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from amp.kernels.formats import sum_dtype
-from amp.kernels.reference import Row
+from amp.kernels.reference import bundled
+from amp.kernels.reference_batch import Batch
+from amp.kernels.reference_parts import Row
 
 
 def _count(row: Row, overflow: Tensor, bad_loss: Tensor, numbers: tuple[float, ...]) -> None:
@@ -63,9 +65,14 @@ def count_passes(row: Row, *numbers: float) -> None:
     row.store(4, clear)
 
 
-def keep_finite(row: Row) -> None:
-    keeps = row.stats()[0].isfinite()
-    for own, spare in ((0, 2), (1, 3), (4, 5)):
-        kept = torch.where(keeps, row.load(own), row.load(spare))
-        row.store(own, kept)
-        row.store(spare, kept)
+@bundled
+def keep_finite(batch: Batch) -> None:
+    keeps = batch.own_rows("stats")[:, 0].isfinite()
+    counts = batch.load(4), batch.load(5)
+    for column, loaded in enumerate(counts, 4):
+        batch.store(column, torch.where(keeps, *counts), loaded)
+    for part in batch.parts():
+        for own, spare in ((0, 2), (1, 3)):
+            kept = torch.where(part.spread(keeps), part.load(own), part.load(spare))
+            part.write(own, kept)
+            part.write(spare, kept)

@@ -2,79 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 from amp.kernels import reference, reference_guards, reference_updates
+from amp.kernels.op import Op, describe
 
-
-@dataclass(frozen=True)
-class Op:
-    name: str
-    reference: Callable[..., None]
-    columns: tuple[str, ...]
-    written: tuple[int, ...]
-    optional: frozenset[int]
-    dense: int  # columns from here on hold one number per row
-    numbers: tuple[str, ...]
-    needs: tuple[str, ...]  # shared tensors that it cannot do without
-
-
-def _op(function: Callable[..., None], columns: str, numbers: str = "", needs: str = "") -> Op:
-    """In `columns`, * marks a list that is written, ? an optional one, | the per-row numbers."""
-    names = columns.replace("|", " ").split()
-    return Op(
-        function.__name__,
-        function,
-        columns=tuple(name.rstrip("*?") for name in names),
-        written=tuple(i for i, name in enumerate(names) if "*" in name),
-        optional=frozenset(i for i, name in enumerate(names) if "?" in name),
-        dense=len(columns.partition("|")[0].split()),
-        numbers=tuple(numbers.split()),
-        needs=tuple(needs.split()),
-    )
-
+__all__ = ["Op"]
 
 _UPDATE = "grad param* companion*?"
 _SCHEDULE = "growth backoff interval hysteresis floor ceiling forgive"
 _DESCENT = "lr weight_decay grad_factor max_norm decoupled"
 _AVERAGING = f"{_DESCENT} beta1 beta2 eps bias_correction grad_averaging option"
 
-SCALE = _op(reference.scale, "x out*? carry?", "factor max_norm")
-AXPBY = _op(reference.axpby, "x y out*", "a b check_x check_y")
-HISTOGRAM = _op(reference.histogram, "x", needs="histogram")
-READ_WEIGHTS = _op(reference.read_weights, "out* param companion?")
-WRITE_WEIGHTS = _op(reference.write_weights, "value param* companion*?")
-UPDATE_SCALE = _op(
+SCALE = describe(reference.scale, "x out*? carry?", "factor max_norm")
+AXPBY = describe(reference.axpby, "x y out*", "a b check_x check_y")
+HISTOGRAM = describe(reference.histogram, "x", needs="histogram")
+READ_WEIGHTS = describe(reference.read_weights, "out* param companion?")
+WRITE_WEIGHTS = describe(reference.write_weights, "value param* companion*?")
+UPDATE_SCALE = describe(
     reference_guards.update_scale, "| scale* clean* strikes* overflow streak*? loss?", _SCHEDULE
 )
-ADAM = _op(
+ADAM = describe(
     reference_updates.adam, f"{_UPDATE} exp_avg* exp_avg_sq* max_exp_avg_sq*? | step*", _AVERAGING
 )
-SGD = _op(
+SGD = describe(
     reference_updates.sgd,
     f"{_UPDATE} momentum_buffer*?",
     f"{_DESCENT} momentum dampening nesterov first_run",
 )
-ADAGRAD = _op(reference_updates.adagrad, f"{_UPDATE} sum* | step*", f"{_DESCENT} eps lr_decay")
-LAMB_MOMENTS = _op(
+ADAGRAD = describe(reference_updates.adagrad, f"{_UPDATE} sum* | step*", f"{_DESCENT} eps lr_decay")
+LAMB_MOMENTS = describe(
     reference_updates.lamb_moments, "grad param companion? exp_avg* exp_avg_sq* | step*", _AVERAGING
 )
-LAMB_APPLY = _op(
+LAMB_APPLY = describe(
     reference_updates.lamb_apply, f"{_UPDATE} exp_avg exp_avg_sq | step", _AVERAGING, "stats"
 )
-NOVOGRAD = _op(
+NOVOGRAD = describe(
     reference_updates.novograd, f"{_UPDATE} exp_avg* | exp_avg_sq* step*", _AVERAGING, "stats"
 )
 
 # The engine's own bookkeeping, which is not public.
-NOTE_PASS = _op(reference_guards.note_pass, "| found* overflow* bad_loss* loss? skip*? latest*?")
-COUNT_PASSES = _op(
+NOTE_PASS = describe(
+    reference_guards.note_pass, "| found* overflow* bad_loss* loss? skip*? latest*?"
+)
+COUNT_PASSES = describe(
     reference_guards.count_passes,
     "| scale* clean* strikes* overflow* bad_loss* history* after*",
     f"{_SCHEDULE} dynamic passes",
 )
-KEEP_FINITE = _op(
+KEEP_FINITE = describe(
     reference_guards.keep_finite,
     "mean* variance* spare_mean* spare_variance* | count* spare_count*",
     needs="stats",

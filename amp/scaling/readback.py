@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amp.kernels import host
+
 
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether looking at a value costs no wait. Every shortcut that looks asks here first."""
-    return tensor.is_cpu
+    return host.is_host(tensor.device)
 
 
 def capturing(device: torch.device) -> bool:

@@ -16,6 +16,7 @@ _R = TypeVar("_R")
 
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 is_view: Callable[[Tensor], bool] = Tensor._is_view
+copy_each = torch._foreach_copy_
 zero_each = torch._foreach_zero_
 
 # A context in which no subclass's `__torch_function__` runs.

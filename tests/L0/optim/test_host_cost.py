@@ -9,8 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import amp
-from amp.kernels import arena
-from amp.scaling import readback
+from amp.kernels import host
 from tests.rig import START_AT_128, start
 
 SOURCE = str(Path(amp.__file__).parent)
@@ -114,8 +113,7 @@ def test_lines_do_not_grow_when_gradients_add_up(recipe):
 @every_recipe
 def test_torch_ops_of_a_step(recipe, norms, as_on_a_gpu, device, monkeypatch):
     if as_on_a_gpu:
-        monkeypatch.setattr(readback, "is_free_to_read", lambda tensor: False)
-        monkeypatch.setattr(arena, "keeps_memory", lambda device: False)
+        monkeypatch.setattr(host, "is_host", lambda device: False)
     step = steady_step(recipe, Many(100, norms), device)
     with OpsOfAmp() as seen:
         step()

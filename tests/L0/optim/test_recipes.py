@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import amp
-from amp.kernels import arena
+from amp.kernels import host
 from tests.rig import Dot, assert_identical, backward, everything, mlp, mlp_loss, start
 
 LEAN = {"materialize_master_grads": False}
@@ -86,7 +86,7 @@ def test_bytes_per_parameter(level, settings, expected):
 
 @pytest.mark.parametrize("looks", [False, True])
 def test_on_a_gpu_fp32_gradients_go_with_the_step(looks, monkeypatch):
-    monkeypatch.setattr(arena, "keeps_memory", lambda device: False)
+    monkeypatch.setattr(host, "is_host", lambda device: False)
     gc.collect()
     model = Dot(2**16 + 1)
     optimizer = torch.optim.AdamW(model.parameters())

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import amp
-from amp.scaling import readback
+from amp.kernels import host
 from tests.rig import backward, one_weight, output, rig, start, train_step
 
 
@@ -32,7 +32,7 @@ def write(request):
 @pytest.fixture(params=[False, True], autouse=True, ids=["reads", "never reads"])
 def _reading(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(readback, "is_free_to_read", lambda tensor: False)
+        monkeypatch.setattr(host, "is_host", lambda device: False)
 
 
 HANDLES = {
