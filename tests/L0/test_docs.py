@@ -1,4 +1,5 @@
 import copy
+import importlib
 import re
 from pathlib import Path
 
@@ -43,3 +44,11 @@ def test_links_lead_somewhere():
     ]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def test_the_public_names_are_those_that_the_reference_lists():
+    text = (ROOT / "docs/reference.md").read_text(encoding="utf-8").partition("## What is public")[2]
+    rows = re.findall(r"^\| `([\w.]+)` \| (.*) \|$", text, re.MULTILINE)
+    assert len(rows) >= 4
+    for module, names in rows:
+        assert re.findall(r"`(\w+)`", names) == list(importlib.import_module(module).__all__)
