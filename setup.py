@@ -23,7 +23,9 @@ from setuptools.errors import CompileError, LinkError
 
 STRICT = os.environ.get("AMP_STRICT_BUILD") == "1"
 HEADERS = sorted(path.as_posix() for path in Path("csrc").rglob("*.h"))
-DEFAULT_GPUS = (80, 90, 100)  # machine code also runs on the later minor versions: 8.6, 8.9, 10.3
+# Those that nvcc lists are built; CUDA 13 has no sm_70. Machine code also runs on the later minor
+# versions: 8.6, 8.9, 10.3.
+DEFAULT_GPUS = (70, 75, 80, 90, 100)
 
 # Only these files may use these instructions; the driver checks the CPU before it calls them.
 X86_SOURCES = {
