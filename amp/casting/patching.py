@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from amp.casting import cpu, flags, lists, treatments
+from amp.casting import cpu, flags, lists, rules, treatments
 from amp.casting.decorators import ListName, with_casts
 from amp.casting.settings import HALF_DTYPES, Settings, settings
 from amp.casting.stand_in import stand_in
@@ -141,7 +141,7 @@ def _install(new: Settings) -> None:
     internals.build_function_tables()
     vars(settings).update(vars(new))
 
-    for name in treatments.names_to_wrap():
+    for name in rules.names_to_wrap():
         for path, owner, attribute in _places(name):
             op = getattr(owner, attribute)
             key = (op, name)

@@ -23,8 +23,9 @@ Grads = tuple[Tensor | None, ...]
 # Bound before any wrapper is installed.
 _matmul, _sum = torch.matmul, torch.sum
 
-# Below this many multiply-adds, the copies cost more than the slow kernel.
-_MIN_WORK = 2**15
+# If every operand has fewer elements, the copies cost more than the slow kernel. For square
+# matrices, this many mean 2**15 multiply-adds.
+SMALL_BELOW = 2**10
 # With fewer rows, linear is limited by reading its weight, which torch does well in half.
 _MIN_LINEAR_ROWS = 6
 # See cpu.short_attention_is_slow. Fewer queries mean decoding, which has no backward.
@@ -33,21 +34,21 @@ _SHORT_SEQUENCES = range(8, 257)
 _PART_PER_THREAD, _MAX_PARTS = 2**17, 8
 
 
-def pays_off(name: str, tensors: list[Tensor]) -> bool:
+def may_pay_off(is_attention: bool, dtype: torch.dtype, small: bool) -> bool:
     """Never a matter of grad mode: a checkpoint has to recompute the very same values."""
+    if dtype not in settings.widened:
+        return is_attention and settings.widen_short_attention
+    return settings.widen_small or not small
+
+
+def pays_off(is_attention: bool, tensors: list[Tensor]) -> bool:
     first = tensors[0]
-    if first.dtype not in settings.widened:
-        return (
-            name == "scaled_dot_product_attention"
-            and settings.widen_short_attention
-            and _has_fixed_shape(first)
-            and first.dim() == 4
-            and first.size(2) in _SHORT_SEQUENCES
-        )
-    if settings.widen_small or not all(map(_has_fixed_shape, tensors)):
-        return True
-    # Exact for square matrices, and an estimate for the rest.
-    return max(tensor.numel() for tensor in tensors) ** 1.5 >= _MIN_WORK
+    small = all(_has_fixed_shape(tensor) and tensor.numel() < SMALL_BELOW for tensor in tensors)
+    if not may_pay_off(is_attention, first.dtype, small):
+        return False
+    return first.dtype in settings.widened or (
+        _has_fixed_shape(first) and first.dim() == 4 and first.size(2) in _SHORT_SEQUENCES
+    )
 
 
 def _has_fixed_shape(tensor: Tensor) -> bool:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from amp import casting
-from amp.casting import flags, patching, treatments
+from amp.casting import flags, patching, rules
 
 F16, F32 = torch.float16, torch.float32
 
@@ -97,7 +97,7 @@ def test_out_is_written(start, operand, result):
 
 def test_every_listed_name_exists(start):
     start("O1", ban=True)
-    missing = {name for name in treatments.names_to_wrap() if not patching._places(name)}
+    missing = {name for name in rules.names_to_wrap() if not patching._places(name)}
     deprecated = {"chain_matmul", "cholesky", "lu_solve", "qr", "svd", "triangular_solve"}
     assert missing <= deprecated
 

@@ -1,0 +1,132 @@
+"""What the lists say about one op, and what follows from that for operands of given dtypes.
+
+`treatments` applies these rules to a call. `routes` tabulates them for the native wrappers.
+"""
+
+import functools
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from amp.casting import lists
+from amp.casting.operands import Slot
+from amp.casting.settings import HALF_DTYPES, settings
+
+_WIDENED = frozenset({*lists.HALF, "bilinear"} - {"prelu", "addr"})
+_REPAIRED = frozenset(
+    {
+        *lists.ALWAYS_FP32,
+        *lists.NO_CPU_HALF_KERNEL,
+        *lists.PROMOTE,
+        *lists.FOLLOW,
+        *lists.RECURRENT_LAYERS,
+        *lists.RUNNING_NORMS,
+    }
+)
+_ONLY_FP32 = frozenset({torch.float32})
+
+
+def names_to_wrap() -> list[str]:
+    """The ops that need a wrapper under the current settings."""
+    names = {*_REPAIRED, *lists.FILLS, *lists.BOUNDS, "__setitem__"}
+    if settings.list_devices:
+        names.update(lists.HALF, lists.FP32, lists.BANNED if settings.ban else ())
+    return sorted(names)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """It has no name, so that ops which are treated alike have equal rules."""
+
+    half: bool
+    fp32: bool
+    takes_dtype: bool
+    autocasts: bool
+    banned: bool
+    always_fp32: bool
+    promotes: bool
+    leader: Slot | None
+    mask: Slot | None
+    numbers: Literal["fill", "bound"] | None
+    product: bool
+    recurrent: bool
+    running_norm: bool
+    no_cpu_kernel: bool
+    lookup: bool
+    fp32_weights: bool
+    widened: bool
+    assigns: bool
+    attention: bool
+    einsum: bool
+    lerp: bool
+
+    def ignores(self, dtypes: Set[torch.dtype]) -> bool:
+        """Whether operands of these dtypes are left alone, lists or no lists."""
+        return not dtypes or (dtypes == _ONLY_FP32 and not self.half)
+
+    def target(
+        self, dtypes: Set[torch.dtype], leader: torch.dtype | None, half: torch.dtype | None
+    ) -> torch.dtype | None:
+        """The dtype to run in. None leaves the operands as they are.
+
+        `leader` is the dtype of the operand that the op follows, and `half` that of the lists.
+        """
+        if half is not None and self.half:
+            return half
+        if self.always_fp32 or (half is not None and self.fp32):
+            return torch.float32
+        if self.leader is not None or self.recurrent:
+            return leader
+        if self.promotes or self.no_cpu_kernel:
+            return next(iter(dtypes)) if len(dtypes) == 1 else torch.float32
+        return None
+
+    def cpu_form(self, dtype: torch.dtype) -> Literal["lookup", "norm", "wide", "maybe wide", None]:
+        """How the op runs on a CPU in `dtype`, if not as torch has it."""
+        if dtype not in HALF_DTYPES:
+            return None
+        if self.lookup:
+            return "lookup"
+        if self.fp32_weights:
+            return "norm"
+        if self.no_cpu_kernel:
+            return "wide"
+        return "maybe wide" if self.widened else None
+
+
+@functools.cache
+def rules_of(name: str) -> Rules:
+    fills = name in lists.FILLS or name == "__setitem__"
+    return Rules(
+        half=name in lists.HALF,
+        fp32=name in lists.FP32,
+        takes_dtype=name in lists.FP32_BY_ARGUMENT,
+        autocasts=name in lists.NATIVE_AUTOCAST,
+        banned=name in lists.BANNED,
+        always_fp32=name in lists.ALWAYS_FP32,
+        promotes=name in lists.PROMOTE,
+        leader=lists.FOLLOW.get(name),
+        mask=lists.MASKS.get(name),
+        numbers="fill" if fills else "bound" if name in lists.BOUNDS else None,
+        product=name in lists.PRODUCTS,
+        recurrent=name in lists.RECURRENT_LAYERS,
+        running_norm=name in lists.RUNNING_NORMS,
+        no_cpu_kernel=name in lists.NO_CPU_HALF_KERNEL,
+        lookup=name in lists.LOOKUPS,
+        fp32_weights=name in lists.FP32_WEIGHTS_ON_CPU,
+        widened=name in _WIDENED,
+        assigns=name == "__setitem__",
+        attention=name == "scaled_dot_product_attention",
+        einsum=name == "einsum",
+        lerp=name in ("lerp", "lerp_"),
+    )
+
+
+@functools.lru_cache(256)
+def contracts(equation: str) -> bool:
+    """Whether an einsum is a matrix product. Positions times frequencies, say, must stay fp32."""
+    inputs, _, output = equation.partition("->")
+    labels = [label for term in inputs.split(",") for label in set(term) if label.isalpha()]
+    return any(labels.count(label) > 1 for label in labels if label not in output)
