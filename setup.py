@@ -1,4 +1,4 @@
-"""Builds the kernels. Each module is optional: without it, amp runs on its torch reference.
+"""Builds the native modules. Each is optional: without it, amp runs slower code in Python.
 
 AMP_BUILD_CUDA=0 leaves the CUDA module out. AMP_STRICT_BUILD=1 turns warnings, register spills
 and a failed module into errors. TORCH_CUDA_ARCH_LIST chooses the GPUs, as it does for torch.
@@ -103,13 +103,14 @@ class BuildKernels(build_ext):
             target.unlink(missing_ok=True)
             if STRICT:
                 raise SystemExit(f"amp: {extension.name} failed to build: {error}") from error
-            say(f"{extension.name} was NOT built, so the torch reference will run: {error}")
+            say(f"{extension.name} was NOT built, so slower Python code will run: {error}")
         else:
             say(f"built {extension.name} ({detail})")
 
     def compile_and_link(self, extension: Extension, target: Path) -> str:
         on_gpu = extension.name.endswith("_cuda")
-        openmp = [] if on_gpu else self.openmp_flags()
+        on_cpu = extension.name.endswith("_cpu")
+        openmp = self.openmp_flags() if on_cpu else []
 
         def compile_one(source: str) -> str:
             if source.endswith(".cu"):
@@ -135,6 +136,8 @@ class BuildKernels(build_ext):
         )
         if on_gpu:
             return ", ".join(gpu_targets(NVCC))
+        if not on_cpu:
+            return "the wrappers of torch's ops"
         sets = [Path(s).stem for s in extension.sources[2:]]
         return ", ".join([*sets, "OpenMP" if openmp else "plain threads"])
 
@@ -163,7 +166,7 @@ class BuildKernels(build_ext):
         output = Path(self.build_temp, source).with_suffix(".o")
         output.parent.mkdir(parents=True, exist_ok=True)
         command = [NVCC, "-c", source, "-o", str(output), "-std=c++17", "-O3", "--threads=0"]
-        command += ["--fmad=false", "--expt-relaxed-constexpr"]
+        command += ["--fmad=false", "--expt-relaxed-constexpr", "-Wno-deprecated-gpu-targets"]
         command += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
         for name in gpu_targets(NVCC):
             command.append(f"-gencode=arch=compute_{name.split('_')[1]},code={name}")
@@ -175,7 +178,8 @@ class BuildKernels(build_ext):
 
 
 NVCC = find_nvcc() or ""
-extensions = [cpu_extension()]
+wrappers = Extension("amp.casting._native", ["csrc/casting/module.cpp"], depends=HEADERS)
+extensions = [cpu_extension(), wrappers]
 if NVCC:
     cuda_sources = ["csrc/cuda/kernels.cu", "csrc/python/cuda_module.cpp"]
     extensions.append(Extension("amp.kernels._cuda", cuda_sources, depends=HEADERS))

@@ -29,6 +29,19 @@ if _accelerator is not None and torch.amp.is_autocast_available(_accelerator.typ
 
 
 @dataclass
+class Weights:
+    """The weights that one forward casts, by id. The native wrappers read and add to `seen`.
+
+    They leave a weight to the cache only if it is there, so most never need an entry.
+    """
+
+    # Those that some forward of this model has used more than once.
+    shared: set[int]
+    seen: set[int]
+    copies: dict[Any, Any] = field(default_factory=dict)
+
+
+@dataclass
 class _Scope:
     """A model's forward, or a block without casts, that is running on this thread."""
 
@@ -38,7 +51,8 @@ class _Scope:
     # A hook's caller. torch calls no closing hook after Ctrl-C; this shows that it is gone.
     frame: FrameType | None = None
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
-    weights: dict[Any, Any] | None = None
+    native_cache: bool | None = None
+    weights: Weights | None = None
 
 
 class _Thread(threading.local):
@@ -57,7 +71,7 @@ class _Home:
     native_cache: bool
 
 
-_this = _Thread()
+this_thread = _Thread()
 _home: _Home | None = None
 
 
@@ -82,7 +96,7 @@ def on_by_default() -> bool:
     """O1 is process-wide, so a thread that never touched its flags counts as having them on."""
     return (
         _away_from_home()
-        and not _this.scopes
+        and not this_thread.scopes
         and not _in_autocast_block()
         and not internals.in_backward_or_dispatch()
         and not internals.is_compiling()
@@ -145,9 +159,9 @@ def _set_outermost(flags: dict[str, bool]) -> dict[str, bool]:
             "ends. Call amp.initialize and amp.reset outside the block.",
             stacklevel=2,
         )
-    if not _this.scopes:
+    if not this_thread.scopes:
         return _set_flags(flags)
-    saved = _this.scopes[0].flags
+    saved = this_thread.scopes[0].flags
     previous = {device: saved.get(device, torch.is_autocast_enabled(device)) for device in flags}
     saved.update(flags)
     return previous
@@ -170,7 +184,7 @@ def _set_dtypes(dtypes: dict[str, torch.dtype]) -> dict[str, torch.dtype]:
 # ---- scopes ----
 
 
-def enter_forward(owner: object, frame: FrameType) -> None:
+def enter_forward(owner: object, frame: FrameType, shared: set[int]) -> None:
     """Open the weight cache and, on another thread, give the flags their O1 values."""
     drop_abandoned_scopes()
     scope = _Scope(owner, {}, frame)
@@ -179,19 +193,22 @@ def enter_forward(owner: object, frame: FrameType) -> None:
             scope.flags = _set_flags(dict.fromkeys(settings.list_devices, True))
         # DataParallel hands its threads the flag, but not the dtype.
         scope.dtypes = _set_dtypes(dict.fromkeys(settings.list_devices, settings.half_dtype))
+        scope.native_cache = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
     if settings.cache:
-        outer = weight_cache()
-        scope.weights = {} if outer is None else outer
-    _this.scopes.append(scope)
+        scope.weights = weights() or Weights(shared, set(shared))
+    this_thread.scopes.append(scope)
 
 
 def enter_uncast(owner: object, frame: FrameType | None = None) -> None:
-    _this.scopes.append(_Scope(owner, _set_flags(dict.fromkeys(_device_types(), False)), frame))
+    this_thread.scopes.append(
+        _Scope(owner, _set_flags(dict.fromkeys(_device_types(), False)), frame)
+    )
 
 
 def leave(owner: object) -> None:
     """Close the innermost scope of `owner`, if it has one, and any left open inside it."""
-    scopes = _this.scopes
+    scopes = this_thread.scopes
     for depth in reversed(range(len(scopes))):
         if scopes[depth].owner is owner:
             _unwind(depth)
@@ -199,40 +216,40 @@ def leave(owner: object) -> None:
 
 
 def drop_abandoned_scopes() -> None:
-    if not _this.scopes:
+    if not this_thread.scopes:
         return
     running = set()
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         running.add(frame)
         frame = frame.f_back
-    for depth, scope in enumerate(_this.scopes):
+    for depth, scope in enumerate(this_thread.scopes):
         if scope.frame is not None and scope.frame not in running:
             _unwind(depth)
             return
 
 
 def _unwind(depth: int) -> None:
-    while len(_this.scopes) > depth:
-        scope = _this.scopes.pop()
-        _set_flags(scope.flags)
-        _set_dtypes(scope.dtypes)
-        if scope.dtypes:
-            torch.clear_autocast_cache()
+    while len(this_thread.scopes) > depth:
+        scope = this_thread.scopes.pop()
+        if scope.flags:
+            _set_flags(scope.flags)
+        if scope.native_cache is not None:
+            _set_dtypes(scope.dtypes)
+            torch.set_autocast_cache_enabled(scope.native_cache)
 
 
-def weight_cache() -> dict[Any, Any] | None:
-    """The cache of the forward that is running, unless casts are off within it."""
-    scopes = _this.scopes
-    return scopes[-1].weights if scopes else None
+def weights() -> Weights | None:
+    """Those of the forward that is running, unless casts are off within it."""
+    return this_thread.scopes[-1].weights if this_thread.scopes else None
 
 
 def clear_cache() -> None:
     """Forget this thread's cast weights."""
     drop_abandoned_scopes()
-    for scope in _this.scopes:
+    for scope in this_thread.scopes:
         if scope.weights:
-            scope.weights.clear()
+            scope.weights.copies.clear()
 
 
 # ---- the same, as torch.compile sees it ----
@@ -246,13 +263,13 @@ def _enabled_devices() -> tuple[str, ...]:
 
 @internals.run_while_tracing
 def _push_traced() -> tuple[str, ...]:
-    _this.traced.append(_enabled_devices())
-    return _this.traced[-1]
+    this_thread.traced.append(_enabled_devices())
+    return this_thread.traced[-1]
 
 
 @internals.run_while_tracing
 def _pop_traced() -> tuple[str, ...]:
-    return _this.traced.pop()
+    return this_thread.traced.pop()
 
 
 def trace_enter_uncast() -> None:

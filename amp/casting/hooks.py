@@ -4,6 +4,7 @@ A hook refers to no module and changes no attribute, so models can be copied, pi
 replicated, and die with their last reference.
 """
 
+import functools
 import sys
 from typing import Any
 
@@ -59,10 +60,18 @@ class CastOutputs(Hooks):
 class ListedForward(Hooks):
     """O1: cast each weight once per forward, on whichever thread that runs."""
 
+    @functools.cached_property
+    def shared(self) -> set[int]:
+        """The ids of the weights that are used more than once. A stale one only costs time."""
+        return set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
     @internals.never_compile_alone
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            flags.enter_forward(self, sys._getframe(1))
+            flags.enter_forward(self, sys._getframe(1), self.shared)
 
     @internals.never_compile_alone
     def after(self, module: nn.Module, args: Args, output: Any) -> None:

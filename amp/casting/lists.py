@@ -70,7 +70,9 @@ FP32 = (
     *INTERPOLATE_OPS,
 )
 
-# torch's own autocast kernels stay in place for these, to catch `from ... import linear`.
+# torch's own autocast kernels stay in place for these: they cast more quickly, and they catch
+# `from ... import linear`. The flag is on in backward too, so no op may be here that a gradient's
+# formula calls.
 NATIVE_AUTOCAST = (*CONVOLUTIONS, "linear", "scaled_dot_product_attention")
 
 # ---- O1 to O3: repairs ----

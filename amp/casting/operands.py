@@ -81,10 +81,11 @@ def cast_one(tensor: Tensor, dtype: torch.dtype, op: str) -> Tensor:
         return tensor
     if torch.compiler.is_dynamo_compiling():
         return tensor.to(dtype)
-    cache = flags.weight_cache() if type(tensor) is nn.Parameter else None
-    if cache is None or tensor.is_inference() or is_sparse(tensor) or internals.is_transforming():
+    weights = flags.weights() if type(tensor) is nn.Parameter else None
+    if weights is None or tensor.is_inference() or is_sparse(tensor) or internals.is_transforming():
         return _copy(tensor, dtype, op)
-    key = (id(tensor), dtype)
+    (weights.shared if id(tensor) in weights.seen else weights.seen).add(id(tensor))
+    cache, key = weights.copies, (id(tensor), dtype)
     if key in cache:
         _, copy, stamp = cache[key]
         if stamp == _stamp(tensor, copy):

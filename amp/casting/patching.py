@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from amp.casting import cpu, flags, lists, rules, treatments
+from amp.casting import cpu, flags, lists, routes, rules, treatments
 from amp.casting.decorators import ListName, with_casts
 from amp.casting.settings import HALF_DTYPES, Settings, settings
 from amp.casting.stand_in import stand_in
@@ -80,7 +80,7 @@ def stop_lists() -> None:
 def deactivate() -> None:
     """Leave torch as it was found."""
     _undo.close()
-    vars(settings).update(vars(Settings()))
+    _set(Settings())
     flags.clear_cache()
 
 
@@ -136,18 +136,17 @@ def register_promote_function(module: Any, name: str) -> None:
     register_function(module, name, "promote")
 
 
+def _set(new: Settings) -> None:
+    vars(settings).update(vars(new))
+    routes.follow_settings()
+
+
 def _install(new: Settings) -> None:
     deactivate()
     internals.build_function_tables()
-    vars(settings).update(vars(new))
-
+    _set(new)
     for name in rules.names_to_wrap():
-        for path, owner, attribute in _places(name):
-            op = getattr(owner, attribute)
-            key = (op, name)
-            if key not in _wrappers:
-                _wrappers[key] = stand_in(op, treatments.treatment(name, op), path, attribute)
-            _undo.enter_context(_replaced(owner, attribute, _wrappers[key]))
+        _wrap(name)
 
     # The fused inference path of torch's transformer layers goes around every wrapper.
     _undo.callback(
@@ -163,6 +162,16 @@ def _install(new: Settings) -> None:
 
     if settings.list_devices:
         _install_lists()
+
+
+def _wrap(name: str) -> None:
+    for path, owner, attribute in _places(name):
+        op = getattr(owner, attribute)
+        key = (op, name)
+        if key not in _wrappers:
+            treat = treatments.treatment(name, op)
+            _wrappers[key] = stand_in(op, treat, path, attribute, rules.rules_of(name))
+        _undo.enter_context(_replaced(owner, attribute, _wrappers[key]))
 
 
 def _install_lists() -> None:

@@ -12,8 +12,8 @@ from amp.casting.operands import Args, Kwargs, Slot
 from amp.casting.settings import HALF_DTYPES
 from amp.torch_internals import casting as internals
 
-_LARGEST = {dtype: torch.finfo(dtype).max for dtype in HALF_DTYPES}
-_SMALLEST = {dtype: torch.finfo(dtype).tiny * torch.finfo(dtype).eps for dtype in HALF_DTYPES}
+LARGEST = {dtype: torch.finfo(dtype).max for dtype in HALF_DTYPES}
+SMALLEST = {dtype: torch.finfo(dtype).tiny * torch.finfo(dtype).eps for dtype in HALF_DTYPES}
 
 # Bound before any wrapper is installed.
 _clamp, _where = torch.clamp, torch.where
@@ -24,7 +24,7 @@ _clamp, _where = torch.clamp, torch.where
 
 def saturate(value: Any, dtype: torch.dtype) -> Any:
     """Bring a finite number into the range of `dtype`."""
-    largest = _LARGEST[dtype]
+    largest = LARGEST[dtype]
     if isinstance(value, (float, int)) and largest < abs(value) < math.inf:
         return math.copysign(largest, value)
     # A computed value that is too large is an overflow, which the loss scaler has to see.
@@ -35,9 +35,9 @@ def saturate(value: Any, dtype: torch.dtype) -> Any:
 
 
 def fit_bound(value: Any, dtype: torch.dtype) -> Any:
-    if isinstance(value, float) and 0 < abs(value) < _SMALLEST[dtype]:
-        return math.copysign(_SMALLEST[dtype], value)
-    if isinstance(value, (float, int)) and abs(value) > _LARGEST[dtype]:
+    if isinstance(value, float) and 0 < abs(value) < SMALLEST[dtype]:
+        return math.copysign(SMALLEST[dtype], value)
+    if isinstance(value, (float, int)) and abs(value) > LARGEST[dtype]:
         return math.copysign(math.inf, value)
     return value
 
@@ -69,7 +69,7 @@ def fit_mask(args: Args, kwargs: Kwargs, slot: Slot, dtype: torch.dtype) -> tupl
     """Keep a fully masked row finite, as it is in fp32."""
     mask = operands.get(args, kwargs, slot)
     if isinstance(mask, Tensor) and mask.dtype is torch.float32 and dtype in HALF_DTYPES:
-        mask = _where(mask.isneginf(), mask, _clamp(mask, min=-_LARGEST[dtype]))
+        mask = _where(mask.isneginf(), mask, _clamp(mask, min=-LARGEST[dtype]))
         return operands.put(args, kwargs, slot, mask)
     return args, kwargs
 
@@ -99,7 +99,7 @@ def match_running_norm(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     # The kernels take a half input with fp32 state, but not the reverse.
     for slot in (_WEIGHT, _BIAS) if dtype is torch.float32 else (_WEIGHT, _BIAS, (0, "input")):
         tensor = operands.get(args, kwargs, slot)
-        if tensor is not None and tensor.dtype is not dtype:
+        if tensor is not None and tensor.dtype is not dtype and tensor.dtype in operands.CASTABLE:
             args, kwargs = operands.put(args, kwargs, slot, tensor.to(dtype))
     return args, kwargs
 

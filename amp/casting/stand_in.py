@@ -9,36 +9,38 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
+from amp.casting import routes
 from amp.casting.operands import Args, Kwargs
+from amp.casting.rules import Rules
 from amp.casting.settings import settings
 from amp.torch_internals import casting as internals
 
 
 class StandIn:
-    """Runs `call`, and passes for `op`, known as `path.name`, in every other way.
+    """Treats the calls of an op, and passes for that op in every other way.
 
-    It is not a function because it has to equal `op`. Tensor subclasses and torch itself keep
+    It is not a function because it has to equal the op. Tensor subclasses and torch itself keep
     tables of ops, some filled before amp.initialize and some after.
     """
 
-    def __init__(
-        self, op: Callable[..., Any], call: Callable[[Args, Kwargs], Any], path: str, name: str
-    ) -> None:
-        self.__wrapped__, self._call = op, call
-        self.__module__, self.__name__, self.__qualname__ = path, name, name
-        self.__doc__ = op.__doc__
-        internals.teach_torchscript(self, op)
-        torch.compiler.allow_in_graph(self)
+    __slots__ = ()  # The native subclasses have a layout of their own.
+
+    __wrapped__: Callable[..., Any]
+    __qualname__: str
+    _treat: Callable[[Args, Kwargs], Any]
 
     @internals.never_compile_alone
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def in_python(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Serves any call. A native subclass comes here with those that it cannot."""
         if not settings.installed:
             return self.__wrapped__(*args, **kwargs)
         # A subclass sees the call first, as under autocast, and may ask `func is F.linear`.
         values = (*args, *kwargs.values()) if kwargs else args
         if has_torch_function(values):
             return handle_torch_function(self, values, *args, **kwargs)
-        return self._call(args, kwargs)
+        return self._treat(args, kwargs)
+
+    __call__ = in_python
 
     def __eq__(self, other: object) -> bool:
         return other is self or self.__wrapped__ == other
@@ -54,22 +56,48 @@ class StandIn:
         return f"<amp's {self.__module__}.{self.__qualname__}>"
 
 
-class MethodStandIn(StandIn):
-    def __init__(self, op: Callable[..., Any], call: Callable[[Args, Kwargs], Any], name: str):
-        super().__init__(op, call, "torch", name)
-        self.__qualname__ = f"Tensor.{name}"
+class _Function(StandIn):
+    pass
 
+
+class _Method(StandIn):
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else MethodType(self, instance)
 
 
+@functools.cache
+def _native_class(module: Any, is_method: bool) -> Any:
+    return module.subclass(StandIn, is_method)
+
+
+def _create(op: Callable[..., Any], rules: Rules | None, is_method: bool) -> StandIn:
+    if (native := routes.native()) is None:
+        return _Method() if is_method else _Function()
+    route = None if rules is None else routes.route(native.module, rules)
+    return _native_class(native.module, is_method)(op, native.router, route)
+
+
 def stand_in(
-    op: Callable[..., Any], call: Callable[[Args, Kwargs], Any], path: str, name: str
+    op: Callable[..., Any],
+    treat: Callable[[Args, Kwargs], Any],
+    path: str,
+    name: str,
+    rules: Rules | None = None,
 ) -> Callable[..., Any]:
-    if path == "torch.Tensor":
-        return MethodStandIn(op, call, name)
-    wrapper = StandIn(op, call, path, name)
-    if not isinstance(op, FunctionType):
+    """For `op`, known as `path.name`. If `treat` follows `rules`, most calls can go round it."""
+    is_method = path == "torch.Tensor"
+    wrapper = _create(op, rules, is_method)
+    vars(wrapper).update(
+        __wrapped__=op,
+        __module__="torch" if is_method else path,
+        __name__=name,
+        __qualname__=f"Tensor.{name}" if is_method else name,
+        __doc__=op.__doc__,
+        _treat=treat,
+    )
+    internals.teach_torchscript(wrapper, op)
+    torch.compiler.allow_in_graph(wrapper)
+    if is_method or not isinstance(op, FunctionType):
         return wrapper
 
     # TorchScript compiles an op that torch wrote in Python only if it finds a function there.

@@ -41,7 +41,7 @@ class _Treatment:
             return self._call_in_fp32(args, kwargs, tensors)
         if rules.running_norm:
             args, kwargs = repairs.match_running_norm(args, kwargs)
-            if rules.cpu_form(tensors[-1].dtype) and tensors[-1].is_cpu:
+            if tensors[0].is_cpu and rules.cpu_form(operands.widest(operands.find(args, kwargs))):
                 return norms.run(self.name, self.op, args, kwargs)
             return self.op(*args, **kwargs)
 

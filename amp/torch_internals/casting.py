@@ -85,13 +85,26 @@ def _ops_with_kernel(key: str) -> list[str]:
     ]
 
 
+def _autocast_key(device_type: str) -> str:
+    return "Autocast" + _C._dispatch_key_for_device(device_type)
+
+
+@functools.cache
+def autocast_has(device_types: tuple[str, ...], ops: tuple[str, ...]) -> bool:
+    """Whether torch's autocast has a kernel for each of these ops on each of these devices."""
+    return all(
+        {op.partition(".")[0] for op in _ops_with_kernel(_autocast_key(device))}.issuperset(ops)
+        for device in device_types
+    )
+
+
 def bypass_autocast(device_types: Iterable[str], keep: Sequence[str]) -> Callable[[], None]:
     """Stop torch's autocast from casting any op but those in `keep`. Returns the undo."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for device_type in device_types:
-            key = "Autocast" + _C._dispatch_key_for_device(device_type)
+            key = _autocast_key(device_type)
             for op in _ops_with_kernel(key):
                 if op.partition(".")[0] not in keep:
                     library.impl(op, torch.library.fallthrough_kernel, key)

@@ -1,9 +1,13 @@
 """These tests drive the casting layer directly, with no optimizer or loss scaler."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 
+import amp
 from amp import casting
 
 
@@ -47,3 +51,29 @@ def start():
         return model
 
     return start
+
+
+@pytest.fixture
+def lines_of_amp():
+    """lines_of_amp(work) counts the Python lines of amp that `work()` runs."""
+    root = str(Path(amp.__file__).parent)
+
+    def count(work):
+        lines = []
+
+        def trace(frame, event, _):
+            if not frame.f_code.co_filename.startswith(root):
+                return None
+            if event == "line":
+                lines.append(frame.f_lineno)
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            work()
+        finally:
+            sys.settrace(previous)
+        return len(lines)
+
+    return count

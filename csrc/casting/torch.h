@@ -1,0 +1,154 @@
+// What the wrappers ask torch, through functions that Python has looked up by name.
+//
+// Nothing here links libtorch. Asking through Python would take longer than a wrapper may, and
+// DLPack takes milliseconds to refuse a meta, sparse or mapped tensor.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace amp::casting {
+
+namespace py = pybind11;
+
+// The dtypes that amp casts come first, so that they can index a table.
+enum Precision : uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kNone };
+constexpr int kCastable = 3;
+
+constexpr unsigned bit(Precision precision) { return 1u << precision; }
+constexpr unsigned kHalves = bit(kFloat16) | bit(kBFloat16);
+
+// The result of a call of Python's C API that returns a new reference.
+inline py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// A global variable of one of torch's Python modules.
+class Global {
+ public:
+  explicit Global(const py::tuple& place) : module_(place[0]), name_(place[1]) {}
+
+  // One that torch no longer has is not anything.
+  bool is(PyObject* value) const { return PyDict_GetItem(module_.ptr(), name_.ptr()) == value; }
+
+ private:
+  py::dict module_;
+  py::str name_;
+};
+
+class Torch {
+  template <class T>
+  using Getter = int32_t (*)(const void* tensor, T* result);
+
+ public:
+  // `api` is a DirectApi of amp/torch_internals/direct.py.
+  explicit Torch(const py::object& api)
+      : offset_(api.attr("tensor_offset").cast<size_t>()),
+        strided_(api.attr("strided").cast<int32_t>()),
+        tensor_(api.attr("tensor_type")),
+        parameter_(api.attr("parameter_type")),
+        dtype_type_(api.attr("dtype_type")),
+        transforms_active_(api.attr("transforms_active")),
+        worker_(api.attr("worker")),
+        dispatch_mode_(api.attr("dispatch_mode")) {
+    const py::dict addresses = api.attr("addresses");
+    const auto find = [&](auto& function, const char* name) {
+      using Function = std::remove_reference_t<decltype(function)>;
+      function = reinterpret_cast<Function>(addresses[name].cast<uintptr_t>());
+    };
+    find(dtype_, "dtype");
+    find(device_, "device");
+    find(layout_, "layout");
+    find(rank_, "rank");
+    find(size_, "size");
+    find(has_function_mode, "has_function_mode");
+    find(autocast_enabled, "autocast_enabled");
+    find(autocast_dtype_, "autocast_dtype");
+    find(autocast_caches, "autocast_caches");
+    for (const Precision precision : {kFloat32, kFloat16, kBFloat16, kFloat64}) {
+      const py::tuple entry = api.attr("floats")[py::int_(int{precision})];
+      floats_[precision] = {entry[0], entry[1].cast<int32_t>(), entry[2]};
+    }
+  }
+
+  // ---- tensors: every getter takes one that `is_plain` ----
+
+  bool is_parameter(PyObject* object) const { return has_type(object, parameter_); }
+  bool is_plain(PyObject* object) const {
+    return has_type(object, tensor_) || is_parameter(object);
+  }
+  bool is_tensor(PyObject* object) const {
+    return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_.ptr()));
+  }
+
+  Precision precision(PyObject* tensor) const { return precision_of_code(get(dtype_, tensor)); }
+  int32_t device(PyObject* tensor) const { return get(device_, tensor); }
+  bool is_strided(PyObject* tensor) const { return get(layout_, tensor) == strided_; }
+  int64_t rank(PyObject* tensor) const { return get(rank_, tensor); }
+  int64_t size(PyObject* tensor) const { return get(size_, tensor); }
+
+  py::object cast(PyObject* tensor, Precision target) const {
+    return checked(PyObject_CallOneArg(floats_[target].cast.ptr(), tensor));
+  }
+
+  // ---- dtypes ----
+
+  bool is_dtype(PyObject* object) const { return has_type(object, dtype_type_); }
+  PyObject* dtype(Precision precision) const { return floats_[precision].dtype.ptr(); }
+
+  // ---- this thread ----
+
+  bool (*has_function_mode)();
+  bool (*autocast_enabled)(int8_t device);
+  bool (*autocast_caches)();
+
+  Precision autocast_precision(int8_t device) const {
+    return precision_of_code(autocast_dtype_(device));
+  }
+  bool in_loader_worker() const { return !worker_.is(Py_None); }
+  // Compilers and tracers have one. Sizes may then be symbols.
+  bool has_dispatch_mode() const { return !dispatch_mode_.is(Py_False); }
+  bool is_transforming() const {
+    return checked(PyObject_CallNoArgs(transforms_active_.ptr())).ptr() != Py_False;
+  }
+
+ private:
+  struct Float {
+    py::object dtype;
+    int32_t code;
+    py::object cast;
+  };
+
+  static bool has_type(PyObject* object, const py::object& type) {
+    return reinterpret_cast<PyObject*>(Py_TYPE(object)) == type.ptr();
+  }
+
+  // -1 if torch cannot say.
+  template <class T>
+  T get(Getter<T> getter, PyObject* tensor) const {
+    T result = -1;
+    getter(reinterpret_cast<const char*>(tensor) + offset_, &result);
+    return result;
+  }
+
+  Precision precision_of_code(int32_t code) const {
+    for (const Precision precision : {kFloat32, kFloat16, kBFloat16, kFloat64}) {
+      if (floats_[precision].code == code) return precision;
+    }
+    return kNone;
+  }
+
+  size_t offset_;
+  int32_t strided_;
+  py::object tensor_, parameter_, dtype_type_, transforms_active_;
+  Global worker_, dispatch_mode_;
+  Getter<int32_t> dtype_, device_, layout_;
+  Getter<int64_t> rank_, size_;
+  int8_t (*autocast_dtype_)(int8_t device);
+  Float floats_[kNone];
+};
+
+}  // namespace amp::casting
