@@ -1,8 +1,9 @@
 """Which dtype each op and each module computes in.
 
-- lists: which op gets which treatment
+- lists: which op gets which treatment; rules: what follows from that for given dtypes
 - patching: puts a `stand_in` in the place of each such op
 - treatments: what a call then does, with `operands` and `repairs`
+- routes: the rules as tables, from which the native stand-ins serve the common calls
 - widening, lookups, norms: half compute on a CPU
 - flags: when the O1 lists apply
 - decorators: the lists, for a user's own functions
@@ -16,6 +17,7 @@ from amp.casting.flags import clear_cache, disable_casts
 from amp.casting.patching import (
     activate,
     deactivate,
+    ensure_repairs,
     lists_active,
     register_float_function,
     register_function,
@@ -33,6 +35,7 @@ __all__ = [
     "clear_cache",
     "deactivate",
     "disable_casts",
+    "ensure_repairs",
     "float_function",
     "half_function",
     "lists_active",

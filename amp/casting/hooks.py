@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from amp.casting import flags
+from amp.casting import flags, patching
 from amp.casting.containers import cast_floats
 from amp.casting.operands import Args, Kwargs
+from amp.casting.settings import settings
 from amp.torch_internals import casting as internals
 
 
@@ -45,6 +46,8 @@ class CastInputs(Hooks):
 
     @internals.never_compile_alone
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        if not torch.compiler.is_dynamo_compiling() and settings.awaits_cpu:
+            patching.notice_device(module)
         return cast_floats(args, self.dtype), cast_floats(kwargs, self.dtype)
 
 
@@ -71,6 +74,8 @@ class ListedForward(Hooks):
     @internals.never_compile_alone
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if not torch.compiler.is_dynamo_compiling():
+            if settings.awaits_cpu:
+                patching.notice_device(module)
             flags.enter_forward(self, sys._getframe(1), self.shared)
 
     @internals.never_compile_alone

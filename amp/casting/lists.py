@@ -131,6 +131,12 @@ NO_CPU_HALF_KERNEL = (
     "adaptive_avg_pool3d",
 )
 
+# These need no repair on any other device.
+REPAIRED_ONLY_ON_CPU = (
+    *_names("avg_pool3d adaptive_avg_pool3d embedding rrelu rrelu_"),
+    *ANTIALIAS_OPS,
+)
+
 # On a CPU these need fp32 weights beside a half input, to be as exact as on a GPU.
 FP32_WEIGHTS_ON_CPU = _names("layer_norm group_norm batch_norm instance_norm")
 

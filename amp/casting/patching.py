@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from amp.casting import cpu, flags, lists, routes, rules, treatments
 from amp.casting.decorators import ListName, with_casts
@@ -29,6 +30,7 @@ _undo = contextlib.ExitStack()
 _registered: dict[tuple[int, str], tuple[Any, ListName]] = {}
 # An op keeps one wrapper for good: compilers know functions by their id.
 _wrappers: dict[tuple[Callable[..., Any], str], Callable[..., Any]] = {}
+_adding_repairs = threading.Lock()
 
 
 def activate(
@@ -41,12 +43,18 @@ def activate(
     cache: bool = True,
     ban: bool = False,
 ) -> None:
-    """Install the wrappers, in place of any earlier ones. `use_lists` selects O1."""
+    """Install the wrappers, in place of any earlier ones. `use_lists` selects O1.
+
+    `device_types` are those of the models. If there are none, any device may come.
+    """
     if half_dtype not in HALF_DTYPES:
         raise ValueError(f"half_dtype must be torch.float16 or torch.bfloat16, not {half_dtype}.")
     if widen not in (True, False, "auto"):
         raise ValueError(f'widen must be True, False or "auto", not {widen!r}.')
+    device_types = set(device_types)
     devices = _list_devices(device_types) if use_lists else ()
+    # A model from an earlier call may still be there.
+    serves_cpu = settings.installed and not settings.awaits_cpu
     widened = [d for d in HALF_DTYPES if (not cpu.has_arithmetic(d) if widen == "auto" else widen)]
     _install(
         Settings(
@@ -59,8 +67,28 @@ def activate(
             verbose=verbose,
             cache=cache,
             ban=ban,
+            awaits_cpu=not serves_cpu and _excludes_cpu(device_types),
         )
     )
+
+
+def ensure_repairs(half_dtype: torch.dtype, device_types: Iterable[str]) -> None:
+    """Repair and widen for one more half model. Whatever is installed stays, O1 too."""
+    if not settings.installed:
+        activate(half_dtype=half_dtype, use_lists=False, widen="auto", device_types=device_types)
+    elif not _excludes_cpu(set(device_types)):
+        _add_cpu_repairs()
+
+
+def notice_device(model: nn.Module) -> None:
+    """For a model that came to the CPU some other way than by `to`, such as from a file."""
+    weight = next(model.parameters(), None)
+    if weight is not None and weight.is_cpu:
+        _add_cpu_repairs()
+
+
+def _excludes_cpu(device_types: set[str]) -> bool:
+    return bool(device_types) and "cpu" not in device_types
 
 
 def _list_devices(device_types: Iterable[str]) -> tuple[str, ...]:
@@ -154,14 +182,51 @@ def _install(new: Settings) -> None:
     )
     torch.backends.mha.set_fastpath_enabled(False)
 
-    # A cached graph names the ops, and would not tell our version of them from torch's.
-    config = torch.compiler.config
     moved = sorted((name, list_name) for (_, name), (_, list_name) in _registered.items())
-    _undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
-    config.cache_key_tag += f"amp:{settings}{moved}"
+    _tag_graphs(f"amp:{settings}{moved}{' without the CPU' if settings.awaits_cpu else ''}")
 
+    # A registration has to go on top of the repair, so that cannot come later.
+    if any(name in lists.REPAIRED_ONLY_ON_CPU for name, _ in moved):
+        _add_cpu_repairs()
+    if settings.awaits_cpu:
+        _decorate(*internals.MODULE_MOVER, _noticing_moves)
     if settings.list_devices:
         _install_lists()
+
+
+def _add_cpu_repairs() -> None:
+    """Unlike `_install`, this leaves the flags alone, so any thread may call it in a forward."""
+    with _adding_repairs:
+        if not settings.awaits_cpu:
+            return
+        for name in sorted(set(lists.REPAIRED_ONLY_ON_CPU).difference(rules.names_to_wrap())):
+            _wrap(name)
+        _tag_graphs(" and then with it")
+        settings.awaits_cpu = False
+
+
+def _noticing_moves(move: Callable[..., Any]) -> Callable[..., Any]:
+    """A model's hook would miss a part that moves, or is called, by itself."""
+
+    @functools.wraps(move)
+    def move_and_look(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = move(module, *args, **kwargs)
+        if any(w.is_cpu and w.dtype in HALF_DTYPES for w in module.parameters(recurse=False)):
+            _add_cpu_repairs()
+        return result
+
+    return move_and_look
+
+
+def _tag_graphs(text: str) -> None:
+    """A cached graph names the ops, and would not tell our version of them from torch's."""
+    config = torch.compiler.config
+    _undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
+    config.cache_key_tag += text
+
+
+def _decorate(owner: Any, name: str, decorator: Callable[[Any], Any]) -> None:
+    _undo.enter_context(_replaced(owner, name, decorator(getattr(owner, name))))
 
 
 def _wrap(name: str) -> None:
@@ -177,8 +242,7 @@ def _wrap(name: str) -> None:
 def _install_lists() -> None:
     for (_, name), (owner, list_name) in _registered.items():
         _undo.enter_context(_replaced(owner, name, _registered_wrapper(owner, name, list_name)))
-    owner, name = internals.CHECKPOINT_STATE_READER
-    _undo.enter_context(_replaced(owner, name, _reading_default_flags(getattr(owner, name))))
+    _decorate(*internals.CHECKPOINT_STATE_READER, _reading_default_flags)
     _undo.callback(internals.bypass_autocast(settings.list_devices, keep=lists.NATIVE_AUTOCAST))
     _undo.callback(flags.switch_off)
     flags.switch_on()

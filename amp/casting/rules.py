@@ -31,6 +31,8 @@ _ONLY_FP32 = frozenset({torch.float32})
 def names_to_wrap() -> list[str]:
     """The ops that need a wrapper under the current settings."""
     names = {*_REPAIRED, *lists.FILLS, *lists.BOUNDS, "__setitem__"}
+    if settings.awaits_cpu:
+        names.difference_update(lists.REPAIRED_ONLY_ON_CPU)
     if settings.list_devices:
         names.update(lists.HALF, lists.FP32, lists.BANNED if settings.ban else ())
     return sorted(names)

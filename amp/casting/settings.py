@@ -1,6 +1,6 @@
 """The process-wide settings that every wrapper reads. Only `patching` writes them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -21,6 +21,8 @@ class Settings:
     verbose: bool = False
     cache: bool = True
     ban: bool = False
+    # No model has been on a CPU yet, so the ops that only a CPU gets wrong are not wrapped.
+    awaits_cpu: bool = field(default=False, repr=False)
 
 
 settings = Settings()

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from amp import casting, kernels
-from amp.casting.settings import settings as cast_settings
 from amp.distributed.agreement import GroupPeers
 from amp.distributed.groups import check_alike, take_from_rank_zero
 from amp.distributed.tensors import part
@@ -325,9 +324,8 @@ def start_model(module: nn.Module, layout: Layout) -> None:
     """Give every rank the weights and buffers of rank 0, and switch on half compute."""
     module.zero_grad()
     take_from_rank_zero((tensor for _, tensor in _named_tensors(module)), layout.group)
-    # Whatever is installed, O1 too, repairs and widens already.
-    if layout.dtype in HALF_DTYPES and not cast_settings.installed:
-        casting.activate(half_dtype=layout.dtype, use_lists=False, widen="auto", device_types=())
+    if layout.dtype in HALF_DTYPES:
+        casting.ensure_repairs(layout.dtype, [layout.device.type])
 
 
 def start_state(optimizer: Any, group: dist.ProcessGroup) -> None:

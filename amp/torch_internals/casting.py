@@ -33,6 +33,9 @@ LU_OP, WEIGHT_NORM_OP = "_lu_with_info", "_weight_norm"
 # The function through which both kinds of checkpoint record the autocast state.
 CHECKPOINT_STATE_READER = (torch.utils.checkpoint, "_get_autocast_kwargs")
 
+# The method through which `to`, `cpu` and their kind move one module's tensors.
+MODULE_MOVER = (nn.Module, "_apply")
+
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 # A context manager that hides the autocast flags; much cheaper than torch.autocast.

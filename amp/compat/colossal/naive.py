@@ -11,7 +11,6 @@ from torch import nn
 
 from amp import casting, kernels
 from amp.casting.hooks import CastInputs
-from amp.casting.settings import settings
 from amp.compat.colossal.config import checked_flag
 from amp.compat.colossal.parallel import ParallelMode, check_group, resolve_group
 from amp.optim.model_hooks import keeping_masters
@@ -43,10 +42,7 @@ class NaiveAMPModel(nn.Module):
         self.model = model
         self.training = model.training
         self._buffers_may_differ = True
-        if not settings.installed:  # what is installed, O1 too, already repairs and widens
-            casting.activate(
-                half_dtype=torch.float16, use_lists=False, widen="auto", device_types=()
-            )
+        casting.ensure_repairs(torch.float16, {param.device.type for param in conversion.dtypes})
 
     def train(self, mode: bool = True) -> NaiveAMPModel:
         self._buffers_may_differ = True
