@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections import UserDict, deque
+from collections import UserDict, defaultdict, deque
 from collections.abc import Mapping
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -13,6 +13,14 @@ from torch import Tensor, nn
 # Not the 8-bit floats: those are storage formats, and come with scales.
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
+# A container of nothing but these takes one short pass.
+_FLAT = frozenset({Tensor, type(None), bool, int, float, str})
+# A module's .to would convert it in place.
+_LEFT_ALONE = (type(None), str, int, float, type, nn.Module)
+
+Items = dict[Any, Any]
+Dtypes = tuple[torch.dtype, ...]
+
 
 def cast_floats(value: Any, dtype: torch.dtype, *, only: torch.dtype | None = None) -> Any:
     """Return `value` with its floating tensors, or those of dtype `only`, cast to `dtype`.
@@ -20,31 +28,106 @@ def cast_floats(value: Any, dtype: torch.dtype, *, only: torch.dtype | None = No
     Containers keep their type and are never modified; one with nothing to cast is returned
     itself. Any other object is asked for `.to(dtype)` if it has that and `only` is None.
     """
-    cast = _cast(value, dtype, only, ())
-    return value if cast is None else cast
-
-
-def _cast(value: Any, dtype: torch.dtype, only: torch.dtype | None, outer: tuple[Any, ...]) -> Any:
-    """The cast value, or None if there is nothing in it to cast."""
+    wanted = FLOAT_DTYPES if only is None else (only,)
     if isinstance(value, Tensor):
-        wanted = value.dtype in FLOAT_DTYPES if only is None else value.dtype == only
-        return value.to(dtype) if wanted and value.dtype != dtype else None
-    # A module's .to would convert it in place.
-    if value is None or isinstance(value, (str, int, float, type, nn.Module)):
+        return value.to(dtype) if value.dtype in wanted and value.dtype != dtype else value
+    if torch.compiler.is_dynamo_compiling() or (items := _items(value)) is None:
+        cast = _cast_tree(value, dtype, wanted)
+        return value if cast is None else cast
+    if not _FLAT.issuperset(map(type, items.values())):
+        return _cast_graph(_Node(value, items), dtype, wanted)
+    todo = {*wanted} - {dtype}
+    changed = {k: v.to(dtype) for k, v in items.items() if type(v) is Tensor and v.dtype in todo}
+    return _rebuild(value, items, changed) if changed else value
+
+
+def cast_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype, wanted: Dtypes = FLOAT_DTYPES
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same for the arguments of a call, and quicker if they are plain tensors."""
+    if torch.compiler.is_dynamo_compiling():
+        return _cast_tree((args, kwargs), dtype, wanted) or (args, kwargs)
+    values = (*args, *kwargs.values())
+    if not _FLAT.issuperset(map(type, values)):
+        return _cast_graph(_Node((args, kwargs), {0: args, 1: kwargs}), dtype, wanted)
+    cast = [v.to(dtype) if type(v) is Tensor and v.dtype in wanted else v for v in values]
+    return tuple(cast[: len(args)]), dict(zip(kwargs, cast[len(args) :], strict=True))
+
+
+def _cast_leaf(value: Any, dtype: torch.dtype, wanted: Dtypes) -> Any:
+    """The cast value, or None if it stays."""
+    if isinstance(value, Tensor):
+        return value.to(dtype) if value.dtype in wanted and value.dtype != dtype else None
+    if wanted != FLOAT_DTYPES or isinstance(value, _LEFT_ALONE):
         return None
+    return value.to(dtype) if callable(getattr(value, "to", None)) else None
+
+
+def _cast_tree(value: Any, dtype: torch.dtype, wanted: Dtypes) -> Any:
+    """The cast value, or None if it stays. torch.compile can follow this, but no cycle."""
     items = _items(value)
     if items is None:
-        return value.to(dtype) if only is None and callable(getattr(value, "to", None)) else None
-    if not torch.compiler.is_dynamo_compiling():
-        if any(value is container for container in outer):
-            return None
-        outer = (*outer, value)
-    cast = {key: _cast(item, dtype, only, outer) for key, item in items.items()}
+        return _cast_leaf(value, dtype, wanted)
+    cast = {key: _cast_tree(item, dtype, wanted) for key, item in items.items()}
     changed = {key: item for key, item in cast.items() if item is not None}
-    return _rebuild(value, {**items, **changed}, changed) if changed else None
+    return _rebuild(value, items, changed) if changed else None
 
 
-def _items(value: Any) -> dict[Any, Any] | None:
+@dataclasses.dataclass(eq=False)
+class _Node:
+    """A container among others, which may share it or be held by it."""
+
+    value: Any
+    items: Items
+    # The items to replace: by a cast one, or by the copy of a node.
+    changed: Items = dataclasses.field(default_factory=dict)
+    copy: Any = None
+
+    def new_items(self) -> Items:
+        return {k: v.result() if type(v) is _Node else v for k, v in self.changed.items()}
+
+    def result(self) -> Any:
+        if self.copy is None:
+            self.copy = self.value  # What a cycle of read-only mappings leads back to.
+            self.copy = _rebuild(self.value, self.items, self.new_items())
+        return self.copy
+
+
+def _cast_graph(root: _Node, dtype: torch.dtype, wanted: Dtypes) -> Any:
+    """Visits each container once. The copies refer to each other as the originals do."""
+    known, nodes = {id(root.value): root}, [root]
+    # Not in the nodes, where they would keep the tensors alive until a garbage collection.
+    holders: dict[_Node, list[tuple[_Node, Any]]] = defaultdict(list)
+    for node in nodes:
+        for key, item in node.items.items():
+            if id(item) not in known and (items := _items(item)) is not None:
+                known[id(item)] = _Node(item, items)
+                nodes.append(known[id(item)])
+            if id(item) in known:
+                holders[known[id(item)]].append((node, key))
+            elif (cast := _cast_leaf(item, dtype, wanted)) is not None:
+                node.changed[key] = cast
+
+    to_copy = [node for node in nodes if node.changed]
+    for node in to_copy:
+        for holder, key in holders[node]:
+            if not holder.changed:
+                to_copy.append(holder)
+            holder.changed[key] = node
+
+    # These are filled last, so that a cycle finds their copies.
+    writable = [node for node in to_copy if _is_writable(node.value)]
+    for node in writable:
+        node.copy = _shallow_copy(node.value)
+    for node in writable:
+        _write(node.copy, node.new_items())
+    return root.result() if to_copy else root.value
+
+
+def _items(value: Any) -> Items | None:
+    """None for what is no container."""
+    if isinstance(value, (Tensor, *_LEFT_ALONE)):
+        return None
     if isinstance(value, (list, tuple, deque)):
         return dict(enumerate(value))
     if isinstance(value, Mapping):
@@ -56,32 +139,43 @@ def _items(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _rebuild(value: Any, items: dict[Any, Any], changed: dict[Any, Any]) -> Any:
-    kind = type(value)
-    if kind in (dict, MappingProxyType):
-        return kind(items)
+def _rebuild(value: Any, items: Items, changed: Items) -> Any:
+    kind, items = type(value), {**items, **changed}
     if kind in (list, tuple):
         return kind(items.values())
+    if kind in (dict, MappingProxyType):
+        return kind(items)
     if isinstance(value, tuple):
         return _rebuild_tuple(value, list(items.values()))
     is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
     if is_record and torch.compiler.is_dynamo_compiling():
         return kind(**items)  # torch.compile follows constructors, but not the copy module.
-    if isinstance(value, (list, deque, dict, UserDict)):
-        # A copy keeps the attributes, and asks nothing of a subclass's constructor.
-        result: Any = copy.copy(value)
-        if getattr(value, "__dict__", None) is value:
-            result.__dict__ = result
-        for key, item in changed.items():
-            result[key] = item
-        return result
-    if isinstance(value, Mapping):
-        # A shallow copy would share its storage, wherever that is. The memo swaps the items.
-        return copy.deepcopy(value, {id(value[key]): item for key, item in items.items()})
+    if _is_writable(value):
+        return _write(_shallow_copy(value), changed)
+    # A shallow copy of a mapping would share its storage, wherever that is. The memo swaps items.
+    return copy.deepcopy(value, {id(value[key]): item for key, item in items.items()})
+
+
+def _is_writable(value: Any) -> bool:
+    return isinstance(value, (dict, UserDict)) or not isinstance(value, (tuple, Mapping))
+
+
+def _shallow_copy(value: Any) -> Any:
+    """It keeps the attributes, and asks nothing of a subclass's constructor."""
     result = copy.copy(value)
-    for key, item in changed.items():
-        object.__setattr__(result, key, item)  # Frozen dataclasses too.
+    if getattr(value, "__dict__", None) is value:
+        result.__dict__ = result
     return result
+
+
+def _write(container: Any, changed: Items) -> Any:
+    is_indexed = isinstance(container, (list, deque, dict, UserDict))
+    for key, item in changed.items():
+        if is_indexed:
+            container[key] = item
+        else:
+            object.__setattr__(container, key, item)  # Frozen dataclasses too.
+    return container
 
 
 def _rebuild_tuple(value: tuple[Any, ...], items: list[Any]) -> Any:

@@ -186,7 +186,8 @@ def _set_dtypes(dtypes: dict[str, torch.dtype]) -> dict[str, torch.dtype]:
 
 def enter_forward(owner: object, frame: FrameType, shared: set[int]) -> None:
     """Open the weight cache and, on another thread, give the flags their O1 values."""
-    drop_abandoned_scopes()
+    if this_thread.scopes:
+        drop_abandoned_scopes()
     scope = _Scope(owner, {}, frame)
     if _away_from_home() and not internals.in_backward_or_dispatch():
         if on_by_default():

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from amp.casting import flags, patching
-from amp.casting.containers import cast_floats
+from amp.casting.containers import cast_arguments, cast_floats
 from amp.casting.operands import Args, Kwargs
-from amp.casting.settings import settings
+from amp.casting.settings import HALF_DTYPES, settings
 from amp.torch_internals import casting as internals
 
 
@@ -48,7 +48,7 @@ class CastInputs(Hooks):
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         if not torch.compiler.is_dynamo_compiling() and settings.awaits_cpu:
             patching.notice_device(module)
-        return cast_floats(args, self.dtype), cast_floats(kwargs, self.dtype)
+        return cast_arguments(args, kwargs, self.dtype)
 
 
 class CastOutputs(Hooks):
@@ -93,9 +93,7 @@ class KeepFp32(Hooks):
             flags.trace_enter_uncast()
         else:
             flags.enter_uncast(self, sys._getframe(1))
-        for half in (torch.float16, torch.bfloat16):
-            args, kwargs = cast_floats((args, kwargs), torch.float32, only=half)
-        return args, kwargs
+        return cast_arguments(args, kwargs, torch.float32, HALF_DTYPES)
 
     @internals.never_compile_alone
     def after(self, module: nn.Module, args: Args, output: Any) -> None:
@@ -115,4 +113,4 @@ class MatchRnnInput(Hooks):
         # DataParallel's replicas have no parameters, and a derived weight may be out of date.
         weights: list[Any] = list(module.parameters()) or [module.weight_ih_l0]
         dtype = weights[0].dtype
-        return cast_floats(args, dtype), cast_floats(kwargs, dtype)
+        return cast_arguments(args, kwargs, dtype)

@@ -289,3 +289,90 @@ def test_only_restricts_the_source():
     boxes = Boxes(torch.ones(1).double())
     got = cast_floats([torch.ones(1).half(), boxes.x, boxes], F32, only=F16)
     assert (got[0].dtype, got[1].dtype, got[2]) == (F32, torch.float64, boxes)
+
+
+def test_the_copies_refer_to_each_other_as_the_originals_do():
+    first, second = {"x": torch.ones(1)}, SimpleNamespace()
+    first["pair"], second.first, second.itself = (second, second), first, second
+    cast = cast_floats(first, F16)
+    left, right = cast["pair"]
+    assert left is right is left.itself
+    assert left.first is cast
+    assert (cast["x"].dtype, first["x"].dtype, second.first is first) == (F16, F32, True)
+
+
+def test_a_cycle_through_a_read_only_mapping_ends():
+    mapping = ReadOnly(torch.ones(1))
+    mapping.store["x"] = (torch.ones(1), mapping)
+    assert cast_floats(mapping, F16)["x"][0].dtype is F16
+
+
+def test_cast_tensors_die_without_the_garbage_collector():
+    gc.disable()
+    try:
+        reference = weakref.ref(cast_floats([{"x": (torch.ones(1),)}], F16)[0]["x"][0])
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def cross_linked(count):
+    dicts = [{"x": torch.ones(1)} for _ in range(count)]
+    for one in dicts:
+        one.update(enumerate(dicts))
+    return dicts[0], count * (count + 1)
+
+
+def doubled(depth):
+    value = (torch.ones(1),)
+    for _ in range(depth):
+        value = (value, value)
+    return value, 2 * depth
+
+
+@pytest.mark.parametrize("build", [cross_linked, doubled])
+def test_the_work_is_linear_in_the_number_of_items(lines_of_amp, build):
+    def lines_per_item(size):
+        value, items = build(size)
+        return lines_of_amp(lambda: cast_floats(value, F16)) / items
+
+    assert lines_per_item(8) <= lines_per_item(4)
+
+
+# ---- what the hooks cost ----
+
+
+class Passes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1))
+
+    def forward(self, x, ids=None, *, mask=None, flag=False):
+        self.seen = x, ids, mask, flag
+        return x
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_the_hooks_run_few_lines_for_plain_tensors(start, lines_of_amp, level, where):
+    model, x = start(level, Passes().to(where)), torch.ones(1, device=where)
+    casting.reset()
+    device_types = ["cpu" if where == "cpu" else "cuda"]
+    casting.activate(
+        half_dtype=F16, use_lists=level == "O1", widen=False, device_types=device_types
+    )
+    model(x)
+    assert lines_of_amp(lambda: model(x, x.long(), mask=x.double(), flag=True)) <= 30
+    *tensors, flag = model.seen
+    want = [F16, torch.int64, F16] if level == "O2" else [F32, torch.int64, torch.float64]
+    assert ([tensor.dtype for tensor in tensors], flag) == (want, True)
+
+
+@pytest.mark.parametrize("name", ["CastInputs", "CastOutputs", "ListedForward", "KeepFp32"])
+def test_a_hook_loads_from_a_pickle_of_its_name_and_dtype(start, name):
+    state = "}X\5\0\0\0dtypectorch\nfloat16\nsb" if "Cast" in name else ""
+    hook = pickle.loads(f"\x80\2camp.casting.hooks\n{name}\n)\x81{state}.".encode("latin-1"))
+    model = nn.Linear(1, 1)
+    hook.attach(model)
+    start("O1")
+    assert model(torch.ones(1)).dtype is (F32 if name == "KeepFp32" else F16)
