@@ -181,6 +181,38 @@ def _set_dtypes(dtypes: dict[str, torch.dtype]) -> dict[str, torch.dtype]:
     return previous
 
 
+# ---- the autograd engine's threads ----
+# A GPU's backward runs on one. It inherits the flags, but not that torch's cache is off.
+
+
+def without_native_cache(backward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(backward)
+    @internals.never_compile_alone
+    def uncached(*args: Any) -> Any:
+        enabled = torch.is_autocast_cache_enabled()
+        try:
+            torch.set_autocast_cache_enabled(False)
+            return backward(*args)
+        finally:
+            torch.set_autocast_cache_enabled(enabled)
+
+    return uncached
+
+
+def clearing_native_cache(run: Callable[..., Any]) -> Callable[..., Any]:
+    """For hooks and C++ code, which the engine calls directly. All threads share one cache."""
+
+    @functools.wraps(run)
+    @internals.never_compile_alone
+    def run_and_clear(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(*args, **kwargs)
+        finally:
+            torch.clear_autocast_cache()
+
+    return run_and_clear
+
+
 # ---- scopes ----
 
 

@@ -243,6 +243,9 @@ def _install_lists() -> None:
     for (_, name), (owner, list_name) in _registered.items():
         _undo.enter_context(_replaced(owner, name, _registered_wrapper(owner, name, list_name)))
     _decorate(*internals.CHECKPOINT_STATE_READER, _reading_default_flags)
+    _decorate(*internals.BACKWARD_RUNNER, flags.clearing_native_cache)
+    for owner, name in internals.CUSTOM_BACKWARD_CALLERS:
+        _decorate(owner, name, flags.without_native_cache)
     _undo.callback(internals.bypass_autocast(settings.list_devices, keep=lists.NATIVE_AUTOCAST))
     _undo.callback(flags.switch_off)
     flags.switch_on()

@@ -33,6 +33,16 @@ LU_OP, WEIGHT_NORM_OP = "_lu_with_info", "_weight_norm"
 # The function through which both kinds of checkpoint record the autocast state.
 CHECKPOINT_STATE_READER = (torch.utils.checkpoint, "_get_autocast_kwargs")
 
+# The function through which every backward pass starts.
+BACKWARD_RUNNER = (torch.autograd, "_engine_run_backward")
+
+# The methods through which the engine calls the backward of an autograd.Function.
+CUSTOM_BACKWARD_CALLERS = [
+    (torch.autograd.function.BackwardCFunction, name)
+    for name in ("apply", "apply_boxed")
+    if name in vars(torch.autograd.function.BackwardCFunction)
+]
+
 # The method through which `to`, `cpu` and their kind move one module's tensors.
 MODULE_MOVER = (nn.Module, "_apply")
 
