@@ -28,7 +28,7 @@ if _accelerator is not None and torch.amp.is_autocast_available(_accelerator.typ
     _BUILT_IN_DEVICES += (_accelerator.type,)
 
 
-@dataclass
+@dataclass(slots=True)
 class Weights:
     """The weights that one forward casts, by id. The native wrappers read and add to `seen`.
 
@@ -41,7 +41,7 @@ class Weights:
     copies: dict[Any, Any] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Scope:
     """A model's forward, or a block without casts, that is running on this thread."""
 
@@ -56,6 +56,8 @@ class _Scope:
 
 
 class _Thread(threading.local):
+    """csrc/casting/router.h reads `scopes`, and the `weights` of the last one."""
+
     def __init__(self) -> None:
         self.scopes: list[_Scope] = []
         self.traced: list[tuple[str, ...]] = []

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _python_dispatch
 from torch.utils.data._utils import worker
 
 # torch's codes for two device types. They are part of its file formats.
@@ -26,6 +25,7 @@ _SYMBOLS = {
     "autocast_enabled": "_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE",
     "autocast_dtype": "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE",
     "autocast_caches": "_ZN2at8autocast25is_autocast_cache_enabledEv",
+    "includes_key": "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",
 }
 
 
@@ -39,10 +39,10 @@ class DirectApi:
     strided: int
     # fp32, fp16, bf16 and fp64: the dtype, torch's code for it, and the method that casts to it.
     floats: tuple[tuple[torch.dtype, int, Callable[..., Tensor]], ...]
-    # Global variables, each as the namespace and the name.
+    # The namespace and the name of the variable behind get_worker_info.
     worker: tuple[dict[str, Any], str]
-    dispatch_mode: tuple[dict[str, Any], str]
-    transforms_active: Callable[[], bool]
+    # The dispatch keys that a thread includes under a dispatch mode, export, and vmap and its kind.
+    watcher_keys: tuple[int, ...]
     tensor_type: type = Tensor
     parameter_type: type = nn.Parameter
     dtype_type: type = torch.dtype
@@ -67,6 +67,7 @@ def find() -> DirectApi | None:
         "bfloat16": base.bfloat16,
         "float64": base.double,
     }
+    keys = "Python", "PreDispatch", "FuncTorchDynamicLayerFrontMode"
     try:
         return DirectApi(
             addresses={
@@ -77,8 +78,7 @@ def find() -> DirectApi | None:
             strided=_code("layout_strided"),
             floats=tuple((getattr(torch, n), _code(f"dtype_{n}"), c) for n, c in casts.items()),
             worker=(vars(worker), "_worker_info"),
-            dispatch_mode=(vars(_python_dispatch), "_is_in_torch_dispatch_mode"),
-            transforms_active=torch._C._are_functorch_transforms_active,
+            watcher_keys=tuple(int(getattr(torch._C.DispatchKey, key)) for key in keys),
         )
     except (OSError, AttributeError, ValueError):
         return None

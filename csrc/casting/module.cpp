@@ -1,5 +1,5 @@
 // amp.casting._native: stand-ins whose calls run no Python code of amp's if they can help it.
-#include <pybind11/stl.h>
+#include <Python.h>
 #include <structmember.h>
 
 #include <cstddef>

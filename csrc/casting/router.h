@@ -65,13 +65,14 @@ class Router {
       return halves ? kPython : kCall;
     }
 
-    Case found{Case::kElsewhere, kNone, operands.lead, operands.others};
-    if (operands.device == settings_.cpu) found.place = place_on_cpu(route.table, found, call);
-    if (may_be_listed(operands.device) && depends_on_lists(route.table, found)) {
-      const std::optional<Precision> half = list_precision(operands.device);
-      if (!half) return kPython;
+    const bool on_cpu = operands.device == settings_.cpu;
+    Case found{on_cpu ? Case::kOnCpu : Case::kElsewhere, kNone, operands.lead, operands.others};
+    if (const std::optional<Precision> half = list_precision(operands.device)) {
       if (*half != kNone && meets_condition(route, call)) found.half = *half;
+    } else if (depends_on_lists(route.table, found)) {
+      return kPython;
     }
+    if (on_cpu && route.table[found] == kPython && is_small(call)) found.place = Case::kSmallOnCpu;
 
     const Action action = route.table[found];
     if (action == kCall || action == kPython) return action;
@@ -86,21 +87,13 @@ class Router {
     return target == found.half && route.autocasts && torch_may_cast(operands) ? kCall : action;
   }
 
-  // ---- where the operands are ----
-
-  Case::Place place_on_cpu(const Table& table, Case c, const Call& call) const {
-    bool size_matters = false;
-    for (const Precision half : {kNone, kFloat16, kBFloat16}) {
-      size_matters |= table[{Case::kOnCpu, half, c.lead, c.others}] !=
-                      table[{Case::kSmallOnCpu, half, c.lead, c.others}];
-    }
-    if (!size_matters || torch_.has_dispatch_mode()) return Case::kOnCpu;
-    const bool small = all_tensors(torch_, call, [&](PyObject* tensor) {
+  bool is_small(const Call& call) const {
+    if (torch_.is_watched()) return false;  // A size may be a symbol.
+    return all_tensors(torch_, call, [&](PyObject* tensor) {
       if (torch_.precision(tensor) >= kCastable) return true;
       const int64_t size = torch_.size(tensor);
       return size >= 0 && size < settings_.small_below;
     });
-    return small ? Case::kSmallOnCpu : Case::kOnCpu;
   }
 
   // ---- whether the O1 lists apply, as in flags.list_dtype ----
@@ -110,13 +103,16 @@ class Router {
     return device == settings_.gpu ? settings_.lists_on_gpu : settings_.lists_elsewhere;
   }
 
+  // Entries that all say Python may still differ for small operands.
   static bool depends_on_lists(const Table& table, const Case& off) {
-    return table[off] != table[{off.place, kFloat16, off.lead, off.others}] ||
+    return table[off] == kPython ||
+           table[off] != table[{off.place, kFloat16, off.lead, off.others}] ||
            table[off] != table[{off.place, kBFloat16, off.lead, off.others}];
   }
 
   // kNone if they do not, and nothing if only Python can tell.
   std::optional<Precision> list_precision(int32_t code) const {
+    if (!may_be_listed(code)) return kNone;
     if (code != settings_.cpu && code != settings_.gpu) return std::nullopt;
     const auto device = static_cast<int8_t>(code);
     if (torch_.autocast_enabled(device)) {
@@ -159,10 +155,9 @@ class Router {
   // Whether torch's autocast kernel, which is quicker, would make the very casts that we do.
   bool torch_may_cast(const Operands& operands) const {
     return settings_.autocasts && operands.one_device &&
-           !operands.has_text &&           // a GPU has no such kernel for padding="same"
-           !torch_.autocast_caches() &&    // a cached cast goes stale, and adds gradients in half
-           !torch_.has_dispatch_mode() &&  // a tracer could record the op without its casts
-           !torch_.is_transforming();      // vmap goes around the kernel
+           !operands.has_text &&         // a GPU has no such kernel for padding="same"
+           !torch_.autocast_caches() &&  // a cached cast goes stale, and adds gradients in half
+           !torch_.is_watched();         // vmap goes around the kernel, and export above it
   }
 
   const Torch torch_;

@@ -5,9 +5,11 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <cstdint>
 #include <type_traits>
+#include <vector>
 
 namespace amp::casting {
 
@@ -26,19 +28,6 @@ inline py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-// A global variable of one of torch's Python modules.
-class Global {
- public:
-  explicit Global(const py::tuple& place) : module_(place[0]), name_(place[1]) {}
-
-  // One that torch no longer has is not anything.
-  bool is(PyObject* value) const { return PyDict_GetItem(module_.ptr(), name_.ptr()) == value; }
-
- private:
-  py::dict module_;
-  py::str name_;
-};
-
 class Torch {
   template <class T>
   using Getter = int32_t (*)(const void* tensor, T* result);
@@ -51,9 +40,8 @@ class Torch {
         tensor_(api.attr("tensor_type")),
         parameter_(api.attr("parameter_type")),
         dtype_type_(api.attr("dtype_type")),
-        transforms_active_(api.attr("transforms_active")),
-        worker_(api.attr("worker")),
-        dispatch_mode_(api.attr("dispatch_mode")) {
+        worker_(api.attr("worker").cast<std::pair<py::dict, py::str>>()),
+        watcher_keys_(api.attr("watcher_keys").cast<std::vector<uint16_t>>()) {
     const py::dict addresses = api.attr("addresses");
     const auto find = [&](auto& function, const char* name) {
       using Function = std::remove_reference_t<decltype(function)>;
@@ -68,6 +56,7 @@ class Torch {
     find(autocast_enabled, "autocast_enabled");
     find(autocast_dtype_, "autocast_dtype");
     find(autocast_caches, "autocast_caches");
+    find(includes_key_, "includes_key");
     for (const Precision precision : {kFloat32, kFloat16, kBFloat16, kFloat64}) {
       const py::tuple entry = api.attr("floats")[py::int_(int{precision})];
       floats_[precision] = {entry[0], entry[1].cast<int32_t>(), entry[2]};
@@ -108,11 +97,17 @@ class Torch {
   Precision autocast_precision(int8_t device) const {
     return precision_of_code(autocast_dtype_(device));
   }
-  bool in_loader_worker() const { return !worker_.is(Py_None); }
-  // Compilers and tracers have one. Sizes may then be symbols.
-  bool has_dispatch_mode() const { return !dispatch_mode_.is(Py_False); }
-  bool is_transforming() const {
-    return checked(PyObject_CallNoArgs(transforms_active_.ptr())).ptr() != Py_False;
+
+  bool in_loader_worker() const {
+    return PyDict_GetItem(worker_.first.ptr(), worker_.second.ptr()) != Py_None;
+  }
+
+  // Whether a compiler, a dispatch mode or a transform such as vmap is looking at the ops.
+  bool is_watched() const {
+    for (const uint16_t key : watcher_keys_) {
+      if (includes_key_(key)) return true;
+    }
+    return false;
   }
 
  private:
@@ -143,11 +138,13 @@ class Torch {
 
   size_t offset_;
   int32_t strided_;
-  py::object tensor_, parameter_, dtype_type_, transforms_active_;
-  Global worker_, dispatch_mode_;
+  py::object tensor_, parameter_, dtype_type_;
+  std::pair<py::dict, py::str> worker_;
+  std::vector<uint16_t> watcher_keys_;
   Getter<int32_t> dtype_, device_, layout_;
   Getter<int64_t> rank_, size_;
   int8_t (*autocast_dtype_)(int8_t device);
+  bool (*includes_key_)(uint16_t key);
   Float floats_[kNone];
 };
 

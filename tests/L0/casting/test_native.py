@@ -259,7 +259,10 @@ IDLE = {
 
 @pytest.mark.parametrize("name", IDLE)
 @pytest.mark.parametrize("state", ["O2", "O2, fp32", "O1", "O1, off", "O1, autocast off", "fp64"])
-def test_a_wrapper_with_nothing_to_do_runs_no_python(start, lines_of_amp, device, state, name):
+def test_a_wrapper_with_nothing_to_do_runs_no_python(
+    monkeypatch, start, lines_of_amp, device, state, name
+):
+    monkeypatch.setattr(cpu, "short_attention_is_slow", lambda: False)
     dtype = {"O2": F16, "O1": F16, "fp64": F64}.get(state, F32)
     x = torch.ones(2, 2, dtype=dtype, device=device)
     mask = x > 0
@@ -354,6 +357,16 @@ def test_a_trace_keeps_the_casts_that_torch_made(start):
     want = model(x)
     casting.reset()
     torch.testing.assert_close(traced(x), want, rtol=0, atol=0)
+
+
+def test_torch_is_not_asked_for_a_symbolic_size(monkeypatch, start, capfd):
+    monkeypatch.setattr(cpu, "has_arithmetic", lambda dtype: False)
+    start("O1")
+    mapped = torch.vmap(lambda x: x @ x.T)
+    x = torch.ones(2, 3, 4)
+    assert torch.equal(torch.compile(mapped, backend="aot_eager", dynamic=True)(x), mapped(x))
+    torch.compiler.reset()
+    assert "aoti" not in capfd.readouterr().err
 
 
 # ---- weights ----
