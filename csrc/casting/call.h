@@ -32,6 +32,23 @@ struct Call {
   }
 };
 
+// For a C type's own `__setitem__`, the function behind it, and else null. Going through the
+// method would make two tuples, which `x[i] = y` on a plain tensor never does.
+inline objobjargproc assignment_slot(PyObject* op) {
+  if (!Py_IS_TYPE(op, &PyWrapperDescr_Type)) return nullptr;
+  const PyMappingMethods* mapping = PyDescr_TYPE(op)->tp_as_mapping;
+  const bool assigns = PyUnicode_CompareWithASCIIString(PyDescr_NAME(op), "__setitem__") == 0;
+  return assigns && mapping ? mapping->mp_ass_subscript : nullptr;
+}
+
+inline PyObject* call_plain(PyObject* op, const Call& call) {
+  const objobjargproc assign = call.positional() == 3 ? assignment_slot(op) : nullptr;
+  if (!assign || call.keywords || !PyObject_TypeCheck(call.values[0], PyDescr_TYPE(op))) {
+    return call.pass_to(op);
+  }
+  return assign(call.values[0], call.values[1], call.values[2]) < 0 ? nullptr : Py_NewRef(Py_None);
+}
+
 inline bool is_sequence(PyObject* value) {
   return PyTuple_CheckExact(value) || PyList_CheckExact(value);
 }

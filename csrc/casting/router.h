@@ -35,7 +35,7 @@ class Router {
     const Action action = route && !torch_.has_function_mode() ? decide(*route, call) : kPython;
     switch (action) {
       case Action::kCall:
-        return call.pass_to(op);
+        return call_plain(op, call);
       case Action::kAddDtype:
         return call_with(op, call, dtype_, torch_.dtype(kFloat32));
       case Action::kPython:

@@ -359,14 +359,15 @@ def test_a_trace_keeps_the_casts_that_torch_made(start):
     torch.testing.assert_close(traced(x), want, rtol=0, atol=0)
 
 
-def test_torch_is_not_asked_for_a_symbolic_size(monkeypatch, start, capfd):
+def test_a_symbolic_size_behind_a_plain_tensor_stays_one(monkeypatch, start):
     monkeypatch.setattr(cpu, "has_arithmetic", lambda dtype: False)
     start("O1")
-    mapped = torch.vmap(lambda x: x @ x.T)
-    x = torch.ones(2, 3, 4)
-    assert torch.equal(torch.compile(mapped, backend="aot_eager", dynamic=True)(x), mapped(x))
+    mapped = torch.vmap(lambda x: torch.mm(x, x.T))
+    function = torch.compile(mapped, backend="aot_eager", fullgraph=True, dynamic=True)
+    function(torch.ones(2, 3, 4))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert function(torch.ones(5, 6, 7)).unique().tolist() == [7]
     torch.compiler.reset()
-    assert "aoti" not in capfd.readouterr().err
 
 
 # ---- weights ----
@@ -429,6 +430,17 @@ def test_calls_and_errors_leak_no_reference(start):
     for _ in range(10):
         model()
     assert list(map(sys.getrefcount, watched)) == before
+
+
+def test_an_assignment_fails_as_it_does_in_torch(start):
+    start("O2")
+    x = torch.zeros(2)
+    assert x.__setitem__(1, 3) is None
+    assert x.tolist() == [0, 3]
+    with pytest.raises(IndexError):
+        x[2] = 1
+    with pytest.raises(TypeError, match="requires"):
+        Tensor.__setitem__([0], 0, 1)
 
 
 def test_a_wrapper_binds_like_its_op_and_can_die(start):
