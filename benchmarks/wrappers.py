@@ -20,6 +20,17 @@ from benchmarks.timing import Contender, Result, race, ratio
 TURNS, CALLS = 20, 100
 
 
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """On busy cores, waking a second thread can take a thousand times as long as a tiny op."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def host_time(work: Callable[[], object], calls: int) -> float:
     """Seconds for one call. It does not wait for a GPU, which keeps up with such small work."""
     start = time.perf_counter()
@@ -28,6 +39,7 @@ def host_time(work: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+@one_thread()
 def best_times(contenders: dict[str, Contender], rounds: int) -> dict[str, list[float]]:
     best: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -123,7 +135,8 @@ def o1_forward(device: torch.device, rounds: int) -> Iterator[Result]:
         start(model, "O1")
         return min(host_time(lambda: model(x), 1) for _ in range(TURNS))
 
-    times = race({"O1": under_amp, "autocast": under_autocast}, rounds)
+    with one_thread():
+        times = race({"O1": under_amp, "autocast": under_autocast}, rounds)
     yield ratio("Forward of 12 tiny layers", "O1 / autocast", times, "O1", "autocast", at_most=1)
 
 
