@@ -4,15 +4,17 @@ A hook refers to no module and changes no attribute, so models can be copied, pi
 replicated, and die with their last reference.
 """
 
+import functools
 import sys
 from typing import Any
 
 import torch
 from torch import nn
 
-from amp.casting import flags
-from amp.casting.containers import cast_floats
+from amp.casting import flags, patching
+from amp.casting.containers import cast_arguments, cast_floats
 from amp.casting.operands import Args, Kwargs
+from amp.casting.settings import HALF_DTYPES, settings
 from amp.torch_internals import casting as internals
 
 
@@ -44,7 +46,9 @@ class CastInputs(Hooks):
 
     @internals.never_compile_alone
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        return cast_floats(args, self.dtype), cast_floats(kwargs, self.dtype)
+        if not torch.compiler.is_dynamo_compiling() and settings.awaits_cpu:
+            patching.notice_device(module)
+        return cast_arguments(args, kwargs, self.dtype)
 
 
 class CastOutputs(Hooks):
@@ -59,10 +63,20 @@ class CastOutputs(Hooks):
 class ListedForward(Hooks):
     """O1: cast each weight once per forward, on whichever thread that runs."""
 
+    @functools.cached_property
+    def shared(self) -> set[int]:
+        """The ids of the weights that are used more than once. A stale one only costs time."""
+        return set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
     @internals.never_compile_alone
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            flags.enter_forward(self, sys._getframe(1))
+            if settings.awaits_cpu:
+                patching.notice_device(module)
+            flags.enter_forward(self, sys._getframe(1), self.shared)
 
     @internals.never_compile_alone
     def after(self, module: nn.Module, args: Args, output: Any) -> None:
@@ -79,9 +93,7 @@ class KeepFp32(Hooks):
             flags.trace_enter_uncast()
         else:
             flags.enter_uncast(self, sys._getframe(1))
-        for half in (torch.float16, torch.bfloat16):
-            args, kwargs = cast_floats((args, kwargs), torch.float32, only=half)
-        return args, kwargs
+        return cast_arguments(args, kwargs, torch.float32, HALF_DTYPES)
 
     @internals.never_compile_alone
     def after(self, module: nn.Module, args: Args, output: Any) -> None:
@@ -101,4 +113,4 @@ class MatchRnnInput(Hooks):
         # DataParallel's replicas have no parameters, and a derived weight may be out of date.
         weights: list[Any] = list(module.parameters()) or [module.weight_ih_l0]
         dtype = weights[0].dtype
-        return cast_floats(args, dtype), cast_floats(kwargs, dtype)
+        return cast_arguments(args, kwargs, dtype)

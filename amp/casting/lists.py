@@ -70,7 +70,9 @@ FP32 = (
     *INTERPOLATE_OPS,
 )
 
-# torch's own autocast kernels stay in place for these, to catch `from ... import linear`.
+# torch's own autocast kernels stay in place for these: they cast more quickly, and they catch
+# `from ... import linear`. The flag is on in backward too, so no op may be here that a gradient's
+# formula calls.
 NATIVE_AUTOCAST = (*CONVOLUTIONS, "linear", "scaled_dot_product_attention")
 
 # ---- O1 to O3: repairs ----
@@ -127,6 +129,12 @@ NO_CPU_HALF_KERNEL = (
     *SAMPLERS,
     *RECURRENT_LAYERS,
     "adaptive_avg_pool3d",
+)
+
+# These need no repair on any other device.
+REPAIRED_ONLY_ON_CPU = (
+    *_names("avg_pool3d adaptive_avg_pool3d embedding rrelu rrelu_"),
+    *ANTIALIAS_OPS,
 )
 
 # On a CPU these need fp32 weights beside a half input, to be as exact as on a GPU.

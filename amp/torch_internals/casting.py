@@ -33,6 +33,19 @@ LU_OP, WEIGHT_NORM_OP = "_lu_with_info", "_weight_norm"
 # The function through which both kinds of checkpoint record the autocast state.
 CHECKPOINT_STATE_READER = (torch.utils.checkpoint, "_get_autocast_kwargs")
 
+# The function through which every backward pass starts.
+BACKWARD_RUNNER = (torch.autograd, "_engine_run_backward")
+
+# The methods through which the engine calls the backward of an autograd.Function.
+CUSTOM_BACKWARD_CALLERS = [
+    (torch.autograd.function.BackwardCFunction, name)
+    for name in ("apply", "apply_boxed")
+    if name in vars(torch.autograd.function.BackwardCFunction)
+]
+
+# The method through which `to`, `cpu` and their kind move one module's tensors.
+MODULE_MOVER = (nn.Module, "_apply")
+
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 # A context manager that hides the autocast flags; much cheaper than torch.autocast.
@@ -85,13 +98,26 @@ def _ops_with_kernel(key: str) -> list[str]:
     ]
 
 
+def _autocast_key(device_type: str) -> str:
+    return "Autocast" + _C._dispatch_key_for_device(device_type)
+
+
+@functools.cache
+def autocast_has(device_types: tuple[str, ...], ops: tuple[str, ...]) -> bool:
+    """Whether torch's autocast has a kernel for each of these ops on each of these devices."""
+    return all(
+        {op.partition(".")[0] for op in _ops_with_kernel(_autocast_key(device))}.issuperset(ops)
+        for device in device_types
+    )
+
+
 def bypass_autocast(device_types: Iterable[str], keep: Sequence[str]) -> Callable[[], None]:
     """Stop torch's autocast from casting any op but those in `keep`. Returns the undo."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for device_type in device_types:
-            key = "Autocast" + _C._dispatch_key_for_device(device_type)
+            key = _autocast_key(device_type)
             for op in _ops_with_kernel(key):
                 if op.partition(".")[0] not in keep:
                     library.impl(op, torch.library.fallthrough_kernel, key)
