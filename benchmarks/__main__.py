@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 import amp
-from benchmarks import architectures, models, recipes, reference, report, tail, whole_step
+from benchmarks import architectures, models, recipes, reference, report, tail, whole_step, wrappers
 
 SUITES = {
     suite.__name__: suite
-    for module in (tail, whole_step, recipes, reference, models)
+    for module in (tail, whole_step, recipes, reference, models, wrappers)
     for suite in module.SUITES
 }
 

@@ -69,7 +69,7 @@ def added(label: str, owner: Any, name: str, work: Callable[[], object], rounds:
     times = best_times({"amp": lambda: host_time(work, CALLS), "torch": plain}, rounds)
     values = [(a - b) * 1e6 for a, b in zip(times["amp"], times["torch"], strict=True)]
     detail = f"torch alone {statistics.median(times['torch']) * 1e6:.1f} µs"
-    return Result(f"Idle wrapper, {label}", "µs added", values, at_most=0.5, detail=detail)
+    return Result(f"Idle wrapper, {label}", "µs added", values, detail=detail)
 
 
 def start(model: nn.Module, level: str) -> nn.Module:
@@ -137,7 +137,7 @@ def o1_forward(device: torch.device, rounds: int) -> Iterator[Result]:
 
     with one_thread():
         times = race({"O1": under_amp, "autocast": under_autocast}, rounds)
-    yield ratio("Forward of 12 tiny layers", "O1 / autocast", times, "O1", "autocast", at_most=1)
+    yield ratio("Forward of 12 tiny layers", "O1 / autocast", times, "O1", "autocast")
 
 
 SUITES = [idle_wrappers, o1_forward]

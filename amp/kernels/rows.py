@@ -114,7 +114,6 @@ class Rows:
         return list(map(by_param.get, self._params))
 
 
-@ignoring_subclasses
 def _overlapping(tensors: Sequence[Tensor | None]) -> list[int]:
     parts = ((index, local(tensor)) for index, tensor in enumerate(tensors) if tensor is not None)
     spans = [(t.data_ptr(), t.nbytes, index) for index, t in parts if not t.is_sparse]
@@ -142,13 +141,13 @@ def rows_of(
     return native.module.Rows(native.reader, UNWATCHED, weights, params, list(masters), mastered)
 
 
+@ignoring_subclasses
 def overlapping(tensors: list[Any]) -> list[int]:
     """Which of these tensors share memory with one that is not in the answer. None is allowed."""
     native = _native()
     return native.module.overlapping(native.reader, tensors) if native else _overlapping(tensors)
 
 
-@ignoring_subclasses
 def separate_gradients(params: Sequence[Any]) -> None:
     """Copy the gradients that overlap others.
 

@@ -36,7 +36,7 @@ class Attribute {
 
 struct Attributes {
   Attribute grad{"grad"}, requires_grad{"requires_grad"}, version{"_version"}, type{"__class__"};
-  Attribute parameters{"_parameters"}, modules{"_modules"};
+  Attribute is_sparse{"is_sparse"}, parameters{"_parameters"}, modules{"_modules"};
   // Those of a Master.
   Attribute weight{"weight"}, param{"param"}, stored{"stored"}, loan{"loan"};
   Attribute weight_seen{"weight_seen"}, stored_seen{"stored_seen"};
@@ -106,13 +106,11 @@ class Rows {
     const Within within(unwatched_);
     py::list grads(weights_.size());
     Indices absent, odd;
-    TensorView view;
     for (size_t r = 0; r < weights_.size(); ++r) {
       py::object grad = at_.grad.of(weight(r));
       if (grad.is_none()) {
         absent.push_back(r);
-      } else if (!reader_.read(reader_.local(grad.ptr()), view) ||
-                 at_.requires_grad.holds_for(grad) ||
+      } else if (at_.is_sparse.holds_for(grad) || at_.requires_grad.holds_for(grad) ||
                  (r < mastered_ && !at_.requires_grad.holds_for(param(r)))) {
         odd.push_back(r);
       }
@@ -241,7 +239,10 @@ inline Indices overlapping(const TensorReader& reader, const py::list& tensors) 
   std::vector<Span> spans;
   TensorView view;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    if (!reader.read(reader.local(PyList_GET_ITEM(tensors.ptr(), i)), view) || !view.size()) continue;
+    const py::handle tensor = PyList_GET_ITEM(tensors.ptr(), i);
+    // Asked first, since torch takes milliseconds to refuse a view.
+    if (tensor.is_none() || attributes().is_sparse.holds_for(tensor)) continue;
+    if (!reader.read(reader.local(tensor.ptr()), view) || !view.size()) continue;
     const auto begin = reinterpret_cast<uintptr_t>(view.data());
     spans.push_back({begin, begin + view.size() * (view.bits / 8), i});
   }
