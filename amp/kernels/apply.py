@@ -29,6 +29,10 @@ class Launcher:
         self.is_native = backend != "torch"
         self._attempt = Runner(device, backend).attempt() if self.is_native else None
 
+    def tries(self, op: Op, lists: list[Column], numbers: Any, keys: Keys, shared: Any) -> bool:
+        """Run `op` only if the native kernels take every row, and say whether they did."""
+        return self._attempt is not None and self._attempt(op.name, lists, numbers, keys, shared)
+
     def __call__(
         self,
         op: Op,

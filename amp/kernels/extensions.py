@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from amp.torch_internals.direct import tensor_offset
+
 # Classes whose memory holds their values. The native kernels refuse any other.
 PLAIN_TYPES: list[type] = [torch.Tensor, torch.nn.Parameter]
 
@@ -23,7 +25,7 @@ def load(device_type: str) -> Native | str:
     try:
         module = importlib.import_module(f"amp.kernels._{device_type}")
         exchange = torch.Tensor.__dlpack_c_exchange_api__
-        return Native(module, module.TensorReader(exchange, PLAIN_TYPES))
+        return Native(module, module.TensorReader(exchange, PLAIN_TYPES, tensor_offset()))
     except ModuleNotFoundError:
         tool = "a C++17 compiler" if device_type == "cpu" else "nvcc"
         return f"they were not built; reinstall amp-torch with {tool} on PATH"

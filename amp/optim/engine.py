@@ -348,12 +348,12 @@ class Engine(ApexNames):
         shared = {"skip": skip, "sum_sq": gradients.ledger.total, "rounding": rounding}
         states, common = table.rows.states(optimizer.state), (table.launch, self.state_format)
         increment_version(list(compress(table.weights, map(is_not, grads, repeat(None)))))
+        table.rows.mark_updated()
         for group, mastered, rows, columns in table.parts:
             own = {"scale": gradients.sums.scale if mastered else None, **shared}
             batch = Batch._make((grads[rows], states[rows], *columns, *common, self.max_norm, own))
             if (batch := batch.with_gradients()).params:
                 self.rule.apply(optimizer.state, optimizer.param_groups[group], batch)
-        table.rows.mark_updated()
         if rounding is not None:
             rounding[1:].add_(1 if skip is None else skip == 0)
 

@@ -187,8 +187,8 @@ class Gradients:
         if self.current.earlier is not None:
             self._hand_back(masters_too=False)
         if self.sums.place is not Place.NOWHERE:
-            self._fill_halves()
             self.table.rows.mark_read(Tensor, Gradient, True)
+            self._fill_halves(scaled=True)
         self.current.loss, self.phase = None, Phase.SCALED
 
     def end(self) -> None:
@@ -213,11 +213,11 @@ class Gradients:
         current, sums = self.current, self.sums
         if sums.place is Place.HALF or self.sharers:  # a bystander that was reached after all
             (sums.expose if self.sharers else sums.widen)(current.earlier or [])
+        self.table.rows.mark_read(Tensor, Gradient, current.scale is not None)
         ledger = self.ledger if current.named else None
         whole = sums.add(halves, odd and [r for r in odd if r < len(halves)], current.scale, ledger)
         if absent:
-            self._fill_halves()
-        self.table.rows.mark_read(Tensor, Gradient, current.scale is not None)
+            self._fill_halves(current.scale is not None)
         return whole
 
     def _has_work(self, grads: list[Any]) -> bool:
@@ -274,7 +274,7 @@ class Gradients:
             grads[row] = None
 
     @ignoring_subclasses
-    def _fill_halves(self) -> None:
+    def _fill_halves(self, scaled: bool) -> None:
         """A master with a gradient has a half one too, or `model.zero_grad()` would go unseen."""
         halves, absent, _ = self.table.rows.gradients()
         sums = self.sums.column(halves)
@@ -283,6 +283,7 @@ class Gradients:
                 weight = self.table.weights[row]
                 like = total if is_odd(total) else weight
                 weight.grad = torch.zeros_like(like, dtype=weight.dtype)
+                mark_read(self.table.masters[row], scaled)
 
     def abandon(self) -> None:
         """Drop what a failed backward left, and put the earlier gradients back."""
@@ -295,8 +296,8 @@ class Gradients:
         self._put_back(failed=True)
         if self.sums.place is not Place.HALF:
             self.table.rows.clear(self.table.mastered)
-            self._fill_halves()
             self.table.rows.mark_read(Tensor, Gradient, True)
+            self._fill_halves(scaled=True)
 
     def abandon_if_over(self) -> None:
         if self.phase is Phase.IN_BACKWARD and self.current.block and not self.current.block():
@@ -397,7 +398,8 @@ class Gradients:
     def measure(self) -> tuple[list[Any], bool]:
         """Check and sum up what the user could reach. Returns all, and whether any is sparse."""
         table, ledger, sums = self.table, self.ledger, self.sums
-        grads, _, odd = table.rows.gradients()
+        only_sums = table.mastered == len(table.weights) and sums.place is not Place.HALF
+        grads, _, odd = ([], [], []) if only_sums else table.rows.gradients()
         grads[: table.mastered] = column = sums.column(grads)
         shared: dict[str, Any] = {"total": ledger.total, "found_inf": ledger.overflow}
         if self.phase is not Phase.MEASURED or sums.place is Place.EXPOSED or not table.mastered:

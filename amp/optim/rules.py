@@ -64,7 +64,17 @@ class Batch(NamedTuple):
         numbers = (float(lr), group["weight_decay"], sign, self.max_norm, decoupled, *numbers)
         keys = None if self.shared.get("rounding") is None else self.keys
         lists: list[Any] = [self.grads, self.stored, self.companions, *state]
-        self.launcher(op, lists, numbers, keys, **self.shared, **more)
+        if not self.launcher.tries(op, lists, numbers, keys, self.shared | more):
+            self._bring_home(op, lists)
+            self.launcher(op, lists, numbers, keys, **self.shared, **more)
+
+    def _bring_home(self, op: table.Op, lists: list[Any]) -> None:
+        """torch.optim leaves step counts on the CPU, and the kernel reads them on the device."""
+        homes = list(map(Tensor.get_device, self.stored))
+        for name, column in zip(op.columns[op.dense :], lists[op.dense :], strict=True):
+            if list(map(Tensor.get_device, column)) != homes:
+                for row, (state, weight) in enumerate(zip(self.states, self.stored, strict=True)):
+                    column[row] = state[name] = column[row].to(weight.device)
 
 
 class Rule:
@@ -87,7 +97,7 @@ class Rule:
     ) -> list[list[Tensor]] | None:
         """One list per name, made on first use. None if that use is a skipped step."""
         try:
-            columns = list(map(list, map(map, map(itemgetter, names), repeat(batch.states))))
+            return list(map(list, map(map, map(itemgetter, names), repeat(batch.states))))
         except (KeyError, TypeError):
             if batch.known_to_skip():
                 return None
@@ -96,14 +106,6 @@ class Rule:
                 self._create(states, name, lacking, start)
             found = list(map(states.get, batch.params))
             return self.columns(states, names, batch._replace(states=found))
-
-        # torch.optim leaves step counts on the CPU, and the kernel reads them on the device.
-        homes = list(map(Tensor.get_device, batch.stored))
-        for name in self.per_tensor:
-            if list(map(Tensor.get_device, column := columns[names.index(name)])) != homes:
-                for row, (state, weight) in enumerate(zip(batch.states, batch.stored, strict=True)):
-                    column[row] = state[name] = column[row].to(weight.device)
-        return columns
 
     def _create(
         self, states: dict[Tensor, Any], name: str, batch: Batch, start: float

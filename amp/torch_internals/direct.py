@@ -68,25 +68,27 @@ def find() -> DirectApi | None:
         "float64": base.double,
     }
     keys = "Python", "PreDispatch", "FuncTorchDynamicLayerFrontMode"
+    if not tensor_offset():
+        return None
     try:
         return DirectApi(
             addresses={
                 name: ctypes.cast(_library()[symbol], ctypes.c_void_p).value or 0
                 for name, symbol in _SYMBOLS.items()
             },
-            tensor_offset=_tensor_offset(),
+            tensor_offset=tensor_offset(),
             strided=_code("layout_strided"),
             floats=tuple((getattr(torch, n), _code(f"dtype_{n}"), c) for n, c in casts.items()),
             worker=(vars(worker), "_worker_info"),
             watcher_keys=tuple(int(getattr(torch._C.DispatchKey, key)) for key in keys),
         )
-    except (OSError, AttributeError, ValueError):
+    except (OSError, AttributeError):
         return None
 
 
-def _tensor_offset() -> int:
-    """A C++ tensor is one pointer, whose value Python can see. ValueError if it is not there."""
+def tensor_offset() -> int:
+    """A C++ tensor is one pointer, whose value Python can see. 0 if it is not there."""
     tensor = torch.empty(0, device="cpu")
     word = ctypes.sizeof(ctypes.c_size_t)
     words = (ctypes.c_size_t * (torch._C.TensorBase.__basicsize__ // word)).from_address(id(tensor))
-    return list(words).index(tensor._cdata) * word
+    return next((i * word for i, value in enumerate(words) if value == tensor._cdata), 0)

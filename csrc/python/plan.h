@@ -47,6 +47,9 @@ class Plan {
     }
     rows.reserve(count);
     for (size_t r = 0; r < count; ++r) {
+      for (const py::tuple& column : columns_) {
+        reader.look_ahead(PySequence_Fast_ITEMS(column.ptr()), r, column.size());
+      }
       if (PyTuple_GET_ITEM(columns_[0].ptr(), r) == Py_None) continue;
       Row row{};
       row.index = static_cast<uint32_t>(r);
@@ -178,7 +181,7 @@ class Plan {
 inline py::class_<Plan> bind_plan(py::module_& module, Device::Kind kind,
                                   Signature (*signature_of)(OpId)) {
   py::class_<TensorReader>(module, "TensorReader", py::module_local())
-      .def(py::init<const py::capsule&, py::list>());
+      .def(py::init<const py::capsule&, py::list, size_t>());
   return py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init([=](const TensorReader& reader, const std::string& name, int device,
                         const py::list& columns, const py::object& keys) {

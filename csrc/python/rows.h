@@ -104,17 +104,16 @@ class Rows {
 
   py::tuple gradients() const {
     const Within within(unwatched_);
-    py::list grads(weights_.size());
+    const py::list grads = column(at_.grad, weights_, weights_.size());
     Indices absent, odd;
     for (size_t r = 0; r < weights_.size(); ++r) {
-      py::object grad = at_.grad.of(weight(r));
+      const py::handle grad = item(grads, r);
       if (grad.is_none()) {
         absent.push_back(r);
       } else if (at_.is_sparse.holds_for(grad) || at_.requires_grad.holds_for(grad) ||
                  (r < mastered_ && !at_.requires_grad.holds_for(param(r)))) {
         odd.push_back(r);
       }
-      PyList_SET_ITEM(grads.ptr(), r, grad.release().ptr());
     }
     return py::make_tuple(grads, absent, odd);
   }
@@ -156,8 +155,9 @@ class Rows {
 
   py::list written() const {
     py::list found;
+    const py::list stored = column(at_.stored, masters_, mastered_);
     for (size_t r = 0; r < mastered_; ++r) {
-      const py::object version = at_.version.of(at_.stored.of(master(r)));
+      const py::object version = at_.version.of(item(stored, r));
       if (!version.equal(at_.stored_seen.of(master(r))) || !at_.loan.of(master(r)).is_none()) {
         found.append(master(r));
       }
@@ -175,8 +175,9 @@ class Rows {
   }
 
   void mark_updated() const {
+    const py::list weights = column(at_.weight, masters_, masters_.size());
     for (size_t m = 0; m < masters_.size(); ++m) {
-      at_.weight_seen.set(master(m), at_.version.of(at_.weight.of(master(m))));
+      at_.weight_seen.set(master(m), at_.version.of(item(weights, m)));
     }
   }
 
@@ -185,7 +186,7 @@ class Rows {
     std::vector<py::handle> found(params_.size(), Py_None);
     size_t next = 0;
     for (const auto& [key, state] : by_param) {
-      if (next >= found.size() || !key.is(param(next))) {
+      if (next >= found.size() || key.ptr() != PyTuple_GET_ITEM(params_.ptr(), next)) {
         const auto place = row_of_.find(key.ptr());
         if (place == row_of_.end()) continue;
         next = place->second;
@@ -196,9 +197,23 @@ class Rows {
   }
 
  private:
-  py::handle weight(size_t r) const { return PyTuple_GET_ITEM(weights_.ptr(), r); }
-  py::handle param(size_t r) const { return PyTuple_GET_ITEM(params_.ptr(), r); }
-  py::handle master(size_t r) const { return PyTuple_GET_ITEM(masters_.ptr(), r); }
+  py::handle item(py::handle sequence, size_t r) const {
+    PyObject** items = PySequence_Fast_ITEMS(sequence.ptr());
+    reader_.look_ahead(items, r, PySequence_Fast_GET_SIZE(sequence.ptr()));
+    return items[r];
+  }
+  py::handle weight(size_t r) const { return item(weights_, r); }
+  py::handle param(size_t r) const { return item(params_, r); }
+  py::handle master(size_t r) const { return item(masters_, r); }
+
+  // An attribute of the first so many of `owners`. A loop over the list can then look ahead.
+  py::list column(const Attribute& attribute, const py::tuple& owners, size_t count) const {
+    py::list values(count);
+    for (size_t r = 0; r < count; ++r) {
+      PyList_SET_ITEM(values.ptr(), r, attribute.of(item(owners, r)).release().ptr());
+    }
+    return values;
+  }
 
   static bool holds_same(const py::object& given, const py::tuple& known) {
     const py::list params = given;

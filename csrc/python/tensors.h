@@ -88,8 +88,10 @@ struct TensorView {
 class TensorReader {
  public:
   // `plain_types` are the classes whose memory means what it says: not DTensor, for one.
-  TensorReader(const py::capsule& capsule, py::list plain_types)
-      : exchange_(capsule.get_pointer<Exchange>()), plain_types_(std::move(plain_types)) {
+  // `impl_offset` is where a tensor's Python object points to torch's own, or 0.
+  TensorReader(const py::capsule& capsule, py::list plain_types, size_t impl_offset)
+      : exchange_(capsule.get_pointer<Exchange>()), plain_types_(std::move(plain_types)),
+        impl_offset_(impl_offset) {
     if (exchange_->major != 1 || !exchange_->view_of) {
       throw std::runtime_error("this torch does not offer version 1 of DLPack's C exchange table");
     }
@@ -103,6 +105,21 @@ class TensorReader {
       return false;
     }
     return view.size() == 0 || (view.base && (view.rank == 0 || view.strides));
+  }
+
+  // Call it for item `at` of a loop over `items`, to have later tensors on their way to the cache.
+  // A tensor is a chain of three small objects, and a loop that waits for each is mostly waiting.
+  void look_ahead(PyObject* const* items, size_t at, size_t count) const {
+    if (at + 9 < count) prefetch(items[at + 9]);
+    if (const char* impl = at + 6 < count ? impl_of(items[at + 6]) : nullptr) {
+      for (int line = 0; line < 4; ++line) prefetch(impl + 64 * line);
+    }
+    // Its storage, autograd state and version counter. Asking for a wrong address does no harm.
+    if (const char* impl = at + 3 < count ? impl_of(items[at + 3]) : nullptr) {
+      const char* words[6];
+      std::memcpy(words, impl, sizeof words);
+      for (int w = 2; w < 6; ++w) prefetch(words[w]), prefetch(words[w] + 48);
+    }
   }
 
   // A DTensor stands for this rank's part, which it keeps alive. Anything else is itself.
@@ -127,6 +144,20 @@ class TensorReader {
     int (*view_of)(void* object, TensorView* view);
   };
 
+  static void prefetch([[maybe_unused]] const void* address) {
+#ifdef __GNUC__
+    __builtin_prefetch(address);
+#endif
+  }
+
+  const char* impl_of(PyObject* object) const {
+    const char* impl = nullptr;
+    if (impl_offset_ && is_plain(object)) {
+      std::memcpy(&impl, reinterpret_cast<const char*>(object) + impl_offset_, sizeof impl);
+    }
+    return impl;
+  }
+
   bool is_plain(PyObject* object) const {
     const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(plain_types_.ptr()); ++i) {
@@ -137,6 +168,7 @@ class TensorReader {
 
   const Exchange* exchange_;
   py::list plain_types_;
+  size_t impl_offset_;
 };
 
 }  // namespace amp

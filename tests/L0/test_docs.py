@@ -47,7 +47,9 @@ def test_links_lead_somewhere():
 
 
 def test_the_public_names_are_those_that_the_reference_lists():
-    text = (ROOT / "docs/reference.md").read_text(encoding="utf-8").partition("## What is public")[2]
+    text = (
+        (ROOT / "docs/reference.md").read_text(encoding="utf-8").partition("## What is public")[2]
+    )
     rows = re.findall(r"^\| `([\w.]+)` \| (.*) \|$", text, re.MULTILINE)
     assert len(rows) >= 4
     for module, names in rows:
