@@ -21,12 +21,14 @@ from amp.compat.colossal import convert_to_naive_amp
 from amp.compat.colossal.zero import convert_to_zero, convert_to_zero_v2
 from amp.compat.ort import FP16_Optimizer
 from amp.frontend import (
+    clip_grad_norm_,
     initialize,
     last_step,
     load_sharded,
     load_state_dict,
     master_params,
     monitor,
+    prepare_optimizer,
     reset,
     save_sharded,
     scale_loss,
@@ -44,6 +46,7 @@ __all__ = [
     "FP16_Optimizer",
     "LossScaler",
     "_amp_state",
+    "clip_grad_norm_",
     "compat",
     "convert_to_naive_amp",
     "convert_to_zero",
@@ -61,6 +64,7 @@ __all__ = [
     "master_params",
     "monitor",
     "optim",
+    "prepare_optimizer",
     "promote_function",
     "register_float_function",
     "register_half_function",

@@ -77,6 +77,11 @@ class Policy:
         return self.patch_torch_functions or self.model_dtype in HALF_DTYPES
 
     @property
+    def scales_loss(self) -> bool:
+        """Whether its gradients need that, and are meant to get it."""
+        return self.computes_in_half and self.half_dtype == torch.float16 and self.loss_scale != 1
+
+    @property
     def step_options(self) -> StepOptions:
         masters = "compact" if self.master_weights == "compact" else "full"
         return StepOptions(
@@ -174,6 +179,9 @@ def _flag(*words: str) -> Callable[[str, Any], Any]:
         raise FlagError(f"{name} must be {choices}, not {value!r}.")
 
     return parse
+
+
+checked_flag = _flag()
 
 
 def _dtype(name: str, value: Any) -> Any:

@@ -158,6 +158,11 @@ def follow(ddp: DistributedDataParallel, optimizers: Iterable[Any]) -> None:
     _follow(ddp, ddp.module, filter(None, map(engine_of, optimizers)), sync=True)
 
 
+def join(ddp: DistributedDataParallel, optimizer: Any) -> None:
+    """For an optimizer that comes when the ranks' masters are equal already."""
+    _follow(ddp, ddp.module, [optimizer._amp_stash], sync=False)
+
+
 def _follow(
     ddp: DistributedDataParallel, module: nn.Module, engines: Iterable[Engine], sync: bool
 ) -> None:

@@ -16,7 +16,7 @@ from amp.casting import Conversion
 from amp.distributed.agreement import GroupPeers
 from amp.distributed.groups import require_group
 from amp.kernels.formats import HALF_DTYPES
-from amp.optim.engine import Pass, StepOptions
+from amp.optim.engine import Pass, StepOptions, known
 from amp.optim.masters import MasterKind
 from amp.scaling.ledger import Ledger
 from amp.torch_internals.casting import BatchNorm
@@ -95,7 +95,7 @@ class Sharding:
         self, conversion: Conversion, optimizers: Sequence[Any], options: StepOptions
     ) -> Conversion:
         """Raise unless the units can do their part of `conversion`, and return the rest."""
-        self._check_optimizers(optimizers)
+        self.check_optimizers(optimizers)
         if not self.units:
             return conversion
         self._plan_units(conversion.dtypes, options.masters)
@@ -144,7 +144,7 @@ class Sharding:
             )
         self._casts.append((unit, half))
 
-    def _check_optimizers(self, optimizers: Sequence[Any]) -> None:
+    def check_optimizers(self, optimizers: Sequence[Any]) -> None:
         held = {param for optimizer in optimizers for param in _params_of(optimizer)}
         for optimizer in optimizers:
             if any(map(is_sharded, _params_of(optimizer))):
@@ -162,7 +162,15 @@ class Sharding:
         for unit, dtype in self._casts:
             unit.param_dtype = dtype
         protect_sums(self.units)
-        held = HeldGradients(self.units)
+        self.join(optimizers)
+
+    def join(self, optimizers: Sequence[Any]) -> None:
+        """Optimizers over the same units have to agree on the scale of what those hold back."""
+        peers = (engine.peers for engine in known.engines.values() if engine.optimizer is not None)
+        helds = (each.held for each in peers if isinstance(each, ShardPeers))
+        ours = (h for h in helds if any(p in self.params for u in h.units for p in u.params))
+        held = next(ours, None)
+        held = HeldGradients(self.units) if held is None else held
         for optimizer in optimizers:
             if shards := [param for param in _params_of(optimizer) if is_sharded(param)]:
                 optimizer._amp_stash.peers = ShardPeers(_groups_of(shards), held)

@@ -1,18 +1,21 @@
 """Apex's front door over the engine."""
 
 from amp.frontend.checkpoint import load_state_dict, state_dict
+from amp.frontend.clipping import clip_grad_norm_
 from amp.frontend.monitoring import monitor
-from amp.frontend.setup import initialize, reset
+from amp.frontend.setup import initialize, prepare_optimizer, reset
 from amp.frontend.sharded import load_sharded, save_sharded
 from amp.frontend.training import last_step, master_params, scale_loss
 
 __all__ = [
+    "clip_grad_norm_",
     "initialize",
     "last_step",
     "load_sharded",
     "load_state_dict",
     "master_params",
     "monitor",
+    "prepare_optimizer",
     "reset",
     "save_sharded",
     "scale_loss",

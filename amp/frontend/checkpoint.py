@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,10 +23,14 @@ def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
     if destination is None:
         destination = OrderedDict()
         # Beside the entries, as torch does it, so that Apex's readers find only scalers.
-        vars(destination)["_metadata"] = {"version": VERSION}
+        vars(destination)["_metadata"] = metadata_of(_amp_state.loss_scalers)
     for index, scaler in enumerate(_amp_state.loss_scalers):
         destination[f"loss_scaler{index}"] = scaler.state_dict()
     return destination
+
+
+def metadata_of(scalers: Sequence[LossScaler]) -> dict[str, Any]:
+    return {"version": VERSION, "unscaled": [scaler.is_unit for scaler in scalers]}
 
 
 def load_state_dict(state_dict: Mapping[str, Any]) -> None:
@@ -50,9 +55,30 @@ def load_into(scalers: Sequence[LossScaler], saved: Mapping[str, Any]) -> None:
             f"The state holds {len(entries)} loss scaler(s), but amp.initialize has num_losses="
             f"{len(scalers)}. Pass num_losses={len(entries)}; nothing was loaded."
         )
-    for scaler, entry in zip(scalers, entries, strict=True):
+    marks = getattr(saved, "_metadata", {}).get("unscaled") or [None] * len(entries)
+    rows = list(zip(scalers, entries, marks, strict=True))
+    keeps = [not scaler.is_unit and _was_unscaled(scaler, *saved) for scaler, *saved in rows]
+    for (scaler, entry, _), kept in zip(rows, keeps, strict=True):
         # A run without scaling stays so: an fp16 run's 65536 must not become a bf16 run's.
-        scaler.load_state_dict({**entry, "loss_scale": 1.0} if scaler.is_unit else entry)
+        if not kept:
+            scaler.load_state_dict({**entry, "loss_scale": 1.0} if scaler.is_unit else entry)
+
+
+def _was_unscaled(scaler: LossScaler, entry: Any, mark: Any) -> bool:
+    """Whether the entry's 1 only says that its run had no scale. Older states do not tell."""
+    if mark is not None or entry["loss_scale"] != 1:
+        return bool(mark)
+    # A dynamic scale would have grown before it counted so many clean passes.
+    surely = scaler.schedule is None or not 0 < entry["unskipped"] < scaler.schedule.growth_interval
+    if surely:
+        effect = f"It is taken for a run without scaling, so this keeps {scaler.loss_scale():g}."
+    else:
+        effect = "It is loaded. If it is from a bf16 or O0 run, leave the amp state out."
+    warnings.warn(
+        f"The amp state has a loss scale of 1, and does not say whether it was in use. {effect}",
+        stacklevel=5,
+    )
+    return surely
 
 
 def _entries(saved: Any) -> list[Mapping[str, Any]]:

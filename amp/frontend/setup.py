@@ -15,11 +15,12 @@ from amp.diagnostics.overflow import OverflowReporter
 from amp.distributed import ddp
 from amp.distributed.fsdp import Sharding
 from amp.distributed.groups import in_process_group
-from amp.frontend import checkpoint
+from amp.frontend import checkpoint, late_optimizers
 from amp.optim.engine import known, rule_for
+from amp.optim.masters import weight_of
 from amp.optim.model_hooks import keeping_masters
-from amp.optim.prepared import check_preparable, prepare
-from amp.policy import DESCRIPTIONS, Policy, PolicyError, defaults, resolve
+from amp.optim.prepared import behind_proxies, check_preparable, prepare
+from amp.policy import DESCRIPTIONS, Policy, PolicyError, checked_flag, defaults, resolve
 from amp.scaling import DEFAULT_CEILING, DynamicScale, LossScaler
 from amp.scaling.schedule import checked_count
 from amp.state import Handle, _amp_state
@@ -64,7 +65,8 @@ def initialize(
     has changed. docs/reference.md describes the levels and every argument.
     """
     result = models if optimizers is None else (models, optimizers)
-    if not enabled:
+    if not (checked_flag("enabled", enabled) if isinstance(enabled, str) else enabled):
+        _warn_of_earlier_models(None, _listed(models))
         if max_grad_norm is not None:
             _warn_unused("max_grad_norm", "with enabled=False nothing clips. Use opt_level='O0'")
         policy = replace(defaults("O0", torch.float16), enabled=False, opt_level=opt_level)
@@ -107,6 +109,7 @@ def initialize(
     if _amp_state.early_state is not None:
         checkpoint.load_into(scalers, _amp_state.early_state)
     _warn_ahead(policy, optimizer_list, devices)
+    _warn_of_earlier_models(policy, model_list)
     if isinstance(static := policy.loss_scale, float) and (
         (min_loss_scale is not None and static < scalers[0].floor)
         or (max_loss_scale != DEFAULT_CEILING and static > scalers[0].ceiling)
@@ -119,16 +122,18 @@ def initialize(
     with torch.inference_mode(False):
         with keeping_masters(model_list, conversion.dtypes, policy.step_options.masters):
             conversion.apply()
+        for model in model_list:
+            known.add_model(model, policy)
         for optimizer in optimizer_list:
             _prepare(optimizer, policy, model_list, verbosity)
         sharding.apply(optimizer_list)
         for wrapper in wrappers:
             ddp.follow(wrapper, optimizer_list)
     ddp.watch.start()
+    late_optimizers.watch.start()
     _switch_casts(policy, devices, verbosity)
 
     _amp_state.opt_properties, _amp_state.loss_scalers = policy, scalers
-    known.models.update((id(model), model) for model in model_list)
     _amp_state.early_state, _amp_state.verbosity = None, verbosity
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
     if verbosity and _is_rank_zero():
@@ -136,10 +141,47 @@ def initialize(
     return result
 
 
+def prepare_optimizer(optimizer: Optimizers, model: nn.Module) -> Optimizers:
+    """Do for an optimizer that was built later what `initialize` would have done. Returns it.
+
+    `model` went through `initialize`, and may since have moved or be inside DDP. If this raises,
+    nothing has changed.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if _amp_state.opt_properties is not None and not _amp_state.opt_properties.enabled:
+        return optimizer
+    own = set(map(id, model.parameters()))
+    models = [m for m in known.models.values() if not own.isdisjoint(map(id, m.parameters()))]
+    models = [m for m in model.modules() if known.policy_of(m) is not None] or models
+    if not models or _amp_state.opt_properties is None:
+        raise RuntimeError(
+            "This model has not been through amp.initialize. Call that first, or pass it the "
+            "optimizer too."
+        )
+    (inner,), policy = _checked_optimizers([optimizer]), known.policy_of(models[0])
+    held = (weight_of(param) for group in inner.param_groups for param in group["params"])
+    sharding = Sharding(models)
+    sharding.check_optimizers([inner])
+    if own.isdisjoint(map(id, held)):
+        raise ValueError(
+            "The optimizer holds no parameter of this model. Build it from model.parameters()."
+        )
+    _warn_ahead(policy, [inner], _devices(models))
+
+    with torch.inference_mode(False):
+        _prepare(inner, policy, models, _amp_state.verbosity)
+        sharding.join([inner])
+        for wrapper in ddp.wrappers_around(models):
+            ddp.join(wrapper, inner)
+    return optimizer
+
+
 def reset() -> None:
     """Undo every patch of torch, and forget all global state and registered functions."""
     casting.reset()
     ddp.watch.stop()
+    late_optimizers.watch.stop()
     _amp_state.reset()
 
 
@@ -169,7 +211,7 @@ def _checked_models(models: Any) -> list[nn.Module]:
 
 
 def _checked_optimizers(optimizers: Any) -> list[Any]:
-    listed = [] if optimizers is None else _listed(optimizers)
+    listed = [] if optimizers is None else list(map(behind_proxies, _listed(optimizers)))
     for optimizer in listed:
         check_preparable(optimizer)
     if len(set(map(id, listed))) < len(listed):
@@ -206,6 +248,31 @@ def _warn_ahead(policy: Policy, optimizers: Sequence[Any], devices: set[torch.de
             )
 
 
+def _warn_of_earlier_models(policy: Policy | None, models: Sequence[Any]) -> None:
+    """The casts of O1 and the loss scalers are the process's, so a new call replaces them."""
+    before = _amp_state.opt_properties
+    own = {id(p) for model in models if isinstance(model, nn.Module) for p in model.parameters()}
+    earlier = [m for m in known.models.values() if own.isdisjoint(map(id, m.parameters()))]
+    if before is None or not earlier:
+        return
+    keeps_lists = policy is not None and policy.patch_torch_functions
+    keeps_lists = keeps_lists and policy is not None and policy.half_dtype == before.half_dtype
+    effects = []
+    uses_lists = any(known.policy_of(model).patch_torch_functions for model in earlier)
+    if before.patch_torch_functions and uses_lists and not keeps_lists:
+        effects.append("ends or changes O1's casts for them")
+    engines = [e for e in known.engines.values() if any(m in earlier for m in e.models)]
+    if engines and any(scaler.dynamic and scaler.generation for scaler in _amp_state.loss_scalers):
+        effects.append("starts their loss scale afresh")
+    if effects:
+        warnings.warn(
+            f"Earlier models went through amp.initialize, and this call {' and '.join(effects)}. "
+            "Pass all models to one call, or initialize the trained ones last. A model that is "
+            "only evaluated needs just `.half()` or `.bfloat16()`.",
+            stacklevel=3,
+        )
+
+
 def _warn_unused(argument: str, reason: str) -> None:
     warnings.warn(f"{argument} has no effect here: {reason}.", stacklevel=3)
 
@@ -221,6 +288,7 @@ def _prepare(optimizer: Any, policy: Policy, models: list[nn.Module], verbosity:
     reporter = OverflowReporter(verbose=verbosity > 0)
     engine = prepare(optimizer, options, models, casting.disable_casts, reporter)
     engine.expects_dynamic_scale = policy.dynamic and policy.half_dtype == torch.float16
+    engine.expects_scale = policy.scales_loss
     engine.enlist()
 
 

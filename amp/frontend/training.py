@@ -85,7 +85,7 @@ def required_engine(optimizer: Any) -> Engine:
     if (engine := engine_of(optimizer)) is None:
         raise RuntimeError(
             f"This {type(optimizer).__name__} was not initialized. Pass every optimizer to "
-            "amp.initialize before you use it with amp."
+            "amp.initialize, or one that is built later to amp.prepare_optimizer."
         )
     return engine
 

@@ -64,7 +64,7 @@ class ScaledBackward:
         once_per_step: bool = False,
     ) -> None:
         self.loss, self.scaler, self.named = loss, scaler, list(map(Engine.refresh, engines))
-        self.others = others_within_reach(engines) if bystanders else []
+        self.others = others_within_reach(engines, loss) if bystanders else []
         self.delays_unscale, self.delays_check = delay_unscale, delay_overflow_check
         self.passes = 0 if delay_overflow_check or once_per_step else 1
 

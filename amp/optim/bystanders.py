@@ -27,23 +27,52 @@ class Known:
 
     engines: Any = field(default_factory=weakref.WeakValueDictionary)
     models: Any = field(default_factory=weakref.WeakValueDictionary)
+    named_models: Any = field(default_factory=weakref.WeakValueDictionary)
 
     def forget(self) -> None:
         self.engines.clear()
         self.models.clear()
 
+    def add_model(self, model: nn.Module, policy: Any) -> Membership:
+        """With no `policy` it only lends its names: its front door looks after no strays."""
+        (self.named_models if policy is None else self.models)[id(model)] = model
+        vars(model)[_MEMBERSHIP] = membership = Membership(model, policy)
+        return membership
+
+    def policy_of(self, model: nn.Module) -> Any:
+        return getattr(vars(model).get(_MEMBERSHIP), "policy", None)
+
+    def is_stepping(self) -> bool:
+        engines = (engine for engine in self.engines.values() if engine.optimizer is not None)
+        return any(engine.gradients.phase is Phase.UPDATING for engine in engines)
+
 
 known = Known()
+_MEMBERSHIP = "_amp_membership"
 
 
-def others_within_reach(named: Sequence[Engine]) -> list[Gradients]:
+class Membership:
+    """An attribute of a model, by which its copies and pickles become known too."""
+
+    def __init__(self, model: nn.Module, policy: Any) -> None:
+        self._model, self.policy = weakref.ref(model), policy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rejoin, (self._model(), self.policy)
+
+
+def _rejoin(model: nn.Module | None, policy: Any) -> Membership | None:
+    return None if model is None else known.add_model(model, policy)
+
+
+def others_within_reach(named: Sequence[Engine], loss: Tensor | None) -> list[Gradients]:
     lead, others, held = named[0], [], []
     for engine in dict.fromkeys((*named, *known.engines.values())):
         if engine in named:
             engine.claim(threading.get_ident())
         elif engine.optimizer is None:
             continue
-        elif _is_near(engine, lead):
+        elif engine.thread == lead.thread or _is_near(engine, lead, loss):
             others.append(engine.refresh())
         held.append(engine.gradients.table.ids)
     others += lead.strays.find(lead, [*lead.models, *known.models.values()], held)
@@ -51,11 +80,18 @@ def others_within_reach(named: Sequence[Engine]) -> list[Gradients]:
     return others and [other for other in others if other.phase is not Phase.IN_BACKWARD]
 
 
-def _is_near(engine: Engine, lead: Engine) -> bool:
-    """One that belongs to another thread may be in the middle of its step."""
-    if engine.thread == lead.thread:
+def _is_near(engine: Engine, lead: Engine, loss: Tensor | None) -> bool:
+    """Of another thread, it may be in the middle of its step. So it needs a reason to be here."""
+    if not engine.was_named and any(model in lead.models for model in engine.models):
         return True
-    return not engine.was_named and any(model in lead.models for model in engine.models)
+    nodes: list[Any] = [] if loss is None or loss.grad_fn is None else [loss.grad_fn]
+    seen, ids = set(nodes), engine.gradients.table.ids
+    while nodes:
+        if id(getattr(node := nodes.pop(), "variable", None)) in ids:
+            return True
+        nodes += (fresh := {after for after, _ in node.next_functions if after} - seen)
+        seen |= fresh
+    return False
 
 
 class Strays:

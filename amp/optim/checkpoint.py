@@ -20,6 +20,17 @@ _ROUNDING = "amp_rounding"
 
 # State that is known to have its parameter's shape. A checkpoint of another model shows here.
 _ELEMENTWISE = ("exp_avg", "momentum_buffer", "max_exp_avg_sq", "square_avg", "sum")
+# What every checkpoint of an algorithm has had, in every version of torch and Apex.
+_TELLING_OPTIONS = {
+    *("betas", "eps", "momentum", "dampening", "alpha", "rho", "etas", "lambd", "max_iter"),
+    *("momentum_decay", "beta2_decay", "ns_steps"),
+}
+_TELLING_STATE = {
+    **dict.fromkeys(("Adam", "AdamW", "RAdam", "SparseAdam", "LAMB"), "exp_avg_sq"),
+    "Adamax": "exp_inf",
+    "Adagrad": "sum",
+    "SGD": "momentum_buffer",
+}
 
 
 def add_masters(saved: dict[str, Any], values: Mapping[Any, Tensor]) -> dict[str, Any]:
@@ -104,6 +115,7 @@ def load_state(
     """torch's loader rounds a half parameter's state to half, so that is taken from `saved`."""
     if not (isinstance(saved, Mapping) and _has_torch_layout(saved)):
         return load_own(saved)
+    check_kind(optimizer, saved)
     check_state_shapes(optimizer, saved)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"Optimizer\.load_state_dict currently casts")
@@ -141,6 +153,23 @@ def check_shape(what: str, key: Any, saved: Any, param: Tensor) -> None:
         raise ValueError(
             f"The checkpoint's {what} of parameter {key} has shape {found}, but the parameter has "
             f"{tuple(param.shape)}. It was saved from another model; nothing was loaded."
+        )
+
+
+def check_kind(optimizer: Any, saved: Mapping[str, Any]) -> None:
+    """Refuse the checkpoint of another algorithm. Only torch's and amp's are known that well."""
+    kind = getattr(optimizer, "_amp_original", type(optimizer))
+    if not kind.__module__.startswith(("torch.optim.", "amp.")):
+        return
+    options = _TELLING_OPTIONS & optimizer.defaults.keys()
+    lacking = {name for group in saved["param_groups"] for name in options - group.keys()}
+    if needed := _TELLING_STATE.get(kind.__name__.removeprefix("Fused")):
+        states = (state.keys() - {"step"} for state in saved["state"].values())
+        lacking |= {needed for names in states if names and needed not in names}
+    if lacking:
+        raise ValueError(
+            f"The checkpoint has no {' or '.join(sorted(lacking))}, which {kind.__name__} needs, "
+            "so another kind of optimizer saved it. Load it into that kind; nothing was loaded."
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -25,9 +26,10 @@ from amp.optim.gradients import SPENT, Gradients, Pass, Peers, Phase
 from amp.optim.master_gradients import is_as_read, is_odd, mark_read
 from amp.optim.masters import Master, MasterKind
 from amp.optim.model_hooks import attach_hooks
-from amp.optim.rules import Batch
+from amp.optim.rules import STOCK_RULES, Batch
 from amp.optim.table import ParamTable, adopt
 from amp.scaling import LossScaler
+from amp.scaling.clipping import PendingClip
 from amp.scaling.ledger import StepRecord
 from amp.scaling.statistics import StatisticsGuard
 from amp.torch_internals.optimizers import has_step_hooks
@@ -61,6 +63,8 @@ class StepOptions:
 class Engine(ApexNames):
     """The optimizer owns it, as `_amp_stash`. docs/architecture.md follows a step through it."""
 
+    expects_scale = False  # its gradients should come through `scale_loss`, until it has said so
+
     def __init__(
         self,
         optimizer: Any,
@@ -79,6 +83,8 @@ class Engine(ApexNames):
         self._held: dict[Master, None] = {}
         self._start()
         self._models = list(map(weakref.ref, models))
+        for model in models:
+            known.add_model(model, known.policy_of(model))
         self.serve(optimizer)
 
     def _start(self) -> None:
@@ -89,12 +95,13 @@ class Engine(ApexNames):
         self.strays = Strays()
         self.thread, self.was_named = threading.get_ident(), False
         self.repairs: list[Callable[[], None]] = []  # what an interrupted step has left undone
+        self.before_use: Any = None  # a front door's WeakMethod, run before gradients are read
         self._models = []
         self._limit: float | None = None
         self._gradients: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in _LASTING}
+        return {name: getattr(self, name) for name in _LASTING}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved)
@@ -104,6 +111,8 @@ class Engine(ApexNames):
 
     def serve(self, optimizer: Any) -> None:
         self._optimizer: Any = weakref.ref(optimizer)
+        if rule := STOCK_RULES.get(getattr(optimizer, "_amp_original", object)):
+            self.rule = rule  # an older pickle has the rule of Apex's class
 
     def enlist(self) -> None:
         """Let every scaled backward look after this optimizer's gradients, and its copies'."""
@@ -184,6 +193,10 @@ class Engine(ApexNames):
 
     def _begin(self) -> Gradients:
         self._gradients = Gradients(self._build_table(), not self.options.materialize_master_grads)
+        if not self._models:  # a copy finds those of its models again
+            models, ids = [*known.models.values(), *known.named_models.values()], self.table.ids
+            own = (model for model in models if not ids.isdisjoint(map(id, model.parameters())))
+            self._models = list(map(weakref.ref, own))
         return self._gradients
 
     def _recover(self) -> bool:
@@ -243,8 +256,7 @@ class Engine(ApexNames):
         """Give the optimizer's parameters true gradients, and the masters their current values."""
         gradients = self.refresh()
         if gradients.phase not in _BUSY:
-            gradients.settle()
-            gradients.expose_masters()
+            self._settled().expose_masters()
             masters.reconcile(gradients.table.rows.outdated())
 
     def adopt_writes(self) -> bool:
@@ -253,12 +265,28 @@ class Engine(ApexNames):
 
     def measure(self, alone: bool = False) -> tuple[Tensor, Tensor]:
         """The squared norm of the gradients and the overflow flag: of all ranks, or `alone`."""
-        gradients = self.refresh()
-        gradients.settle()
+        gradients = self._settled()
+        if gradients.clip is not None:
+            gradients.clip_now()
         gradients.measure()
         if gradients.peers is not None and not alone:
             gradients.peers.agree(gradients.ledger)
-        return gradients.ledger.total.clone(), self.overflow
+        found = gradients.ledger.total.clone(), self.overflow
+        gradients.keep_measurement()
+        return found
+
+    def _settled(self) -> Gradients:
+        if self.before_use is not None and (claim := self.before_use()) is not None:
+            claim()
+        self.refresh().settle()
+        return self._gradients
+
+    def shrink(self, divisor: Tensor | None, overflow: Tensor) -> None:
+        """After `measure`: have the update divide the gradients, and skip if `overflow` is set."""
+        gradients, device = self._gradients, self._gradients.table.device
+        gradients.ledger.overflow |= overflow.to(device)
+        if divisor is not None:
+            gradients.clip = PendingClip(divisor.to(device), gradients.reachable())
 
     def clip(self, max_norm: float) -> None:
         """Have the next step clip to this norm, or to a lower one that is set already."""
@@ -332,6 +360,8 @@ class Engine(ApexNames):
     def judge(self) -> tuple[list[Any], bool]:
         """Settle whether the gradients are finite and what their norm is, and tell the scalers."""
         gradients, ledger = self._gradients, self._gradients.ledger
+        if gradients.is_spoiled or (self.expects_scale and not gradients.saw_block):
+            self._warn_of_doubtful_gradients()
         measured = gradients.measure()
         if gradients.peers is not None:
             gradients.peers.agree(ledger)
@@ -339,18 +369,40 @@ class Engine(ApexNames):
         self.last = ledger.close(self.options.skips or ledger.dynamic, names)
         return measured
 
+    def _warn_of_doubtful_gradients(self) -> None:
+        if self._gradients.is_spoiled:
+            self._gradients.is_spoiled = False
+            warnings.warn(
+                "An amp.scale_loss block raised while autograd was adding to earlier gradients in "
+                "place, so these may hold part of that backward. After an error, call "
+                "optimizer.zero_grad() and start the step again.",
+                stacklevel=6,
+            )
+        elif self._gradients.has_unscaled_backward():
+            self.expects_scale = False
+            warnings.warn(
+                "These fp16 gradients did not come through amp.scale_loss, so no loss scale has "
+                "kept the small ones from rounding to 0. Write `with amp.scale_loss(loss, "
+                "optimizer) as scaled: scaled.backward()`, or use half_dtype='bf16'.",
+                stacklevel=6,
+            )
+
     def update(self, grads: list[Any]) -> None:
         """Unscale, clip, update and write the half weights in one pass. The kernel does a skip."""
         gradients, table, optimizer = self._gradients, self._gradients.table, self._optimizer()
         self.adopt_writes()
         skip = gradients.ledger.overflow if self.last.contents.skips else None
         rounding = self.rounding_state() if self.options.stochastic_rounding else None
-        shared = {"skip": skip, "sum_sq": gradients.ledger.total, "rounding": rounding}
+        scales: Any
+        scales, sum_sq = (None, gradients.sums.scale), gradients.ledger.total
+        if gradients.clip is not None:
+            scales, sum_sq = gradients.clip.folded_into(scales), gradients.clip.after(sum_sq)
+        shared = {"skip": skip, "sum_sq": sum_sq, "rounding": rounding}
         states, common = table.rows.states(optimizer.state), (table.launch, self.state_format)
         increment_version(list(compress(table.weights, map(is_not, grads, repeat(None)))))
         table.rows.mark_updated()
         for group, mastered, rows, columns in table.parts:
-            own = {"scale": gradients.sums.scale if mastered else None, **shared}
+            own = {"scale": scales[mastered], **shared}
             batch = Batch._make((grads[rows], states[rows], *columns, *common, self.max_norm, own))
             if (batch := batch.with_gradients()).params:
                 self.rule.apply(optimizer.state, optimizer.param_groups[group], batch)
@@ -409,7 +461,7 @@ class Engine(ApexNames):
 _BUSY = (Phase.IN_BACKWARD, Phase.UPDATING)
 _LASTING = (
     *("options", "without_casts", "reporter", "rule", "own_step", "guards"),
-    *("expects_dynamic_scale", "is_listed", "rounding", "_held"),
+    *("expects_scale", "expects_dynamic_scale", "is_listed", "rounding", "_held"),
 )
 
 

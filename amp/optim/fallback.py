@@ -7,6 +7,7 @@ import sys
 import threading
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,7 +21,7 @@ from amp.kernels import table as ops
 from amp.kernels.apply import present
 from amp.kernels.rows import separate_gradients
 from amp.optim import masters
-from amp.optim.state import all_states, inner_state
+from amp.optim.state import all_states, inner_state, wrapped_optimizers
 from amp.scaling.ledger import Outcome
 from amp.torch_internals.optimizers import silence_step_hooks, unhooked
 
@@ -42,8 +43,34 @@ def update(engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     """Once the gradients have been judged."""
     if not _offer_gradients(engine):
         return None
-    with _updating(engine):
-        return _own_step(engine, args, kwargs)
+    with _updating(engine), _counting_inner_steps(engine) as counts:
+        result = _own_step(engine, args, kwargs)
+    engine.gradients.outlasts_step = bool(counts) and not any(counts.values())
+    return result
+
+
+@contextmanager
+def _counting_inner_steps(engine: Engine) -> Iterator[dict[int, int]]:
+    """A wrapper that adds up micro-batches calls the optimizer inside it only now and then."""
+    inner = wrapped_optimizers(engine.optimizer)
+    counts = Counter(dict.fromkeys(map(id, inner), 0))
+    with ExitStack() as hooks:
+        for each in inner:
+            hooks.enter_context(each.register_step_post_hook(lambda o, *_: counts.update([id(o)])))
+        yield counts
+
+
+def clears(engine: Engine, own_zero_grad: Callable[[], Any]) -> bool:
+    """Call a `zero_grad` of the optimizer's own, and say whether it cleared the gradients."""
+    if not (engine.awaits_step and wrapped_optimizers(engine.optimizer)):
+        own_zero_grad()
+        return True
+    engine.expose()
+    params = engine.table.params
+    before = [param.grad for param in params]
+    own_zero_grad()
+    kept = all(param.grad is grad for param, grad in zip(params, before, strict=True))
+    return not (kept and kernels.max_norm(present(before)).total != 0)
 
 
 def _own_step(engine: Engine, args: Args, kwargs: Kwargs) -> Any:
@@ -57,11 +84,15 @@ def _offer_gradients(engine: Engine, clip: bool = True) -> bool:
     """Make them what the optimizer expects, unless the step is skipped."""
     if engine.last.skipped:
         return False
-    engine.gradients.expose_masters(even_if_none=True)
+    gradients, sum_sq = engine.gradients, engine.last.sum_sq
+    if gradients.clip is not None:
+        sum_sq = gradients.clip.after(sum_sq)
+        gradients.clip_now()
+    gradients.expose_masters(even_if_none=True)
     if engine.max_norm and clip:
-        params = engine.gradients.table.params
+        params = gradients.table.params
         separate_gradients(params)
-        kernels.clip(present([param.grad for param in params]), engine.last.sum_sq, engine.max_norm)
+        kernels.clip(present([param.grad for param in params]), sum_sq, engine.max_norm)
     return True
 
 
@@ -118,6 +149,7 @@ def _step_with_closure(engine: Engine, args: Args, kwargs: Kwargs) -> Any:
     closure: Any = _closure_in(args, kwargs)
     # Gradients that were left over from the last step are not this step's business.
     is_fresh = engine.awaits_step
+    engine.gradients.saw_block |= not is_fresh
     engine.judge()
     if not _offer_gradients(engine, clip=is_fresh) and engine.last.outcome().losses:
         return None

@@ -65,6 +65,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return rules.Batch(grads, states, *columns, *steering).with_gradients()  # type: ignore[arg-type]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        checkpoint.check_kind(self, state_dict)
         saved, rule = self._in_own_layout(state_dict), self.rule
         load = super().load_state_dict
         checkpoint.load_state(self, load, rule.state_format, rule.per_tensor, saved)

@@ -13,6 +13,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from amp import kernels
 from amp.kernels import table as ops
 from amp.kernels.apply import present
 from amp.kernels.reference import plus
@@ -27,6 +28,7 @@ from amp.optim.master_gradients import (
 )
 from amp.optim.table import ParamTable
 from amp.scaling import LossScaler
+from amp.scaling.clipping import PendingClip
 from amp.scaling.ledger import Debt, Ledger
 from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, is_view, zero_each
 
@@ -95,6 +97,10 @@ class Gradients:
         self.ledger = Ledger(table.launch, table.weights, table.mastered)
         self.peers: Peers | None = None
         self.sharers: WeakSet[Gradients] = WeakSet()  # of optimizers with a parameter in common
+        self.is_spoiled = False  # a failed backward may have added to the earlier sums in place
+        self.outlasts_step = False  # the optimizer's own `step` has put the update off
+        self.saw_block = False  # since the last step
+        self.clip: PendingClip | None = None
         self._edits = Edits()
         self._unreduced = False  # holds sums from under DDP's no_sync
         self._unflagged = False  # holds sums whose overflow would not have set the step's flag
@@ -123,6 +129,8 @@ class Gradients:
     # ---- around a backward pass ----
 
     def begin(self, current: Pass) -> None:
+        if self.clip is not None:
+            self.clip_now()
         pile = self.current if self.phase is Phase.SCALED else None
         if pile is None:
             self._notice_changes(current.taken)
@@ -135,7 +143,8 @@ class Gradients:
             current.scale, current.adopted = pile.scale, pile.adopted
         if pile is None:
             self._look_at_earlier(current)
-        current.before, self.current, self.phase = self.phase, current, Phase.IN_BACKWARD
+        current.before, self.current = self.phase, current
+        self.phase, self.saw_block = Phase.IN_BACKWARD, True
         if current.earlier is not None:
             self.table.rows.clear(self._set_aside)
         if self.peers is not None:
@@ -289,7 +298,9 @@ class Gradients:
         """Drop what a failed backward left, and put the earlier gradients back."""
         if self.phase is not Phase.IN_BACKWARD:
             return
-        if self.current.before is Phase.SCALED:  # autograd has added to the pile in place
+        in_place = (self.current.earlier or [])[self._set_aside :]
+        self.is_spoiled |= self.current.before is Phase.SCALED or bool(present(in_place))
+        if self.current.before is Phase.SCALED:
             self.leave_scaled()
             return
         self.ledger.found.zero_()
@@ -352,7 +363,9 @@ class Gradients:
             self.distrust()
         if changed and (changed := [row for row in changed if row not in taken]):
             self.distrust()
-            if unread := self._edits.sort_out(self.sums, changed, in_pile):
+            if self.clip is not None:  # a plain backward may have added to them
+                self.clip_now()
+            if unread := self._edits.sort_out(self.sums, changed, in_pile, self.ledger.overflow):
                 self._add_unscaled(unread)
 
     def _add_unscaled(self, rows: list[int]) -> None:
@@ -377,6 +390,8 @@ class Gradients:
 
     def expose_masters(self, even_if_none: bool = False) -> None:
         """Put the true gradients into the masters' `.grad`, where the user may change them."""
+        if self.clip is not None and self.phase is not Phase.UPDATING:
+            self.clip_now()
         if self.sums.place is Place.EXPOSED:
             return
         if self.phase in (Phase.TRUE, Phase.MEASURED):
@@ -386,6 +401,23 @@ class Gradients:
             halves = self.current.earlier if running else self.table.rows.gradients()[0]
             self.sums.expose(halves or [])
 
+    def reachable(self) -> list[Any]:
+        """The true gradients that are tensors which the user may hold."""
+        grads = self.table.rows.gradients()[0]
+        sums = self.sums.column([]) if self.sums.place is Place.EXPOSED else []
+        return sums + grads[self.table.mastered :]
+
+    def clip_now(self) -> None:
+        """Apply the pending clip, because the gradients are needed before the update."""
+        clip: Any = self.clip
+        self.clip, grads = None, clip.survivors(self.reachable())
+        if self.sums.place in (Place.HALF, Place.HIDDEN):
+            halves = self.table.rows.gradients()[0]
+            seen = (master.grad_seen is not None for master in self.table.masters)
+            self.sums.expose([g if was else None for g, was in zip(halves, seen, strict=False)])
+            grads += present(self.sums.column([]))
+        kernels.unscale(grads, grads, clip.divisor)
+
     # ---- for the step ----
 
     def settle(self) -> None:
@@ -393,6 +425,8 @@ class Gradients:
         if self.phase is Phase.SCALED or self.sharers:
             for gradients in (self, *self.sharers):
                 gradients.flush()
+        if self.clip is not None and not self.clip.covers(self.reachable()):
+            self.clip_now()
         self._notice_changes()
 
     def measure(self) -> tuple[list[Any], bool]:
@@ -412,12 +446,29 @@ class Gradients:
         suspects = grads if odd or sums.place is Place.EXPOSED else ()
         return grads, any(map(getattr, suspects, repeat("is_sparse"), repeat(False)))
 
+    def has_unscaled_backward(self) -> bool:
+        """For a step with no block before it. Zeros do not count, and finding that out waits."""
+        if self.phase is Phase.TRUE and self.table.mastered:
+            return True
+        grads = present(self.table.rows.gradients()[0][self.table.mastered :])
+        return bool(grads) and bool(kernels.max_norm(grads).total != 0)
+
+    def keep_measurement(self) -> None:
+        """After a `measure` that was not the step's, spare the step a second one of the masters."""
+        if self.phase is Phase.TRUE and self.table.mastered:
+            self.ledger.total.copy_(self.ledger.master_sums[:, 0].sum())
+            self.phase = Phase.MEASURED
+
     def resume(self) -> None:
         """In the middle of a step, for a closure's backward."""
         self.ledger.clear()
-        self.phase = Phase.TRUE
+        self.phase, self.saw_block = Phase.TRUE, False
 
     def end_step(self) -> None:
+        if self.outlasts_step:
+            self.outlasts_step = False
+            self.resume()
+            return
         waiting = self.sharers and [o for o in self.sharers if o.phase not in SPENT]
         if waiting:
             needed = frozenset[int]().union(*(other.table.ids for other in waiting))
@@ -426,6 +477,7 @@ class Gradients:
         else:
             self.sums.clear()
         self.ledger.clear()
+        self.clip, self.saw_block, self.is_spoiled = None, False, False
         self.phase, self._unflagged = Phase.SHARED if waiting else Phase.EMPTY, bool(waiting)
 
     def zero(self, set_to_none: bool, masters_only: bool) -> None:
@@ -439,7 +491,8 @@ class Gradients:
                 zero_each(list(map(Tensor.detach, grads)))
         rows.mark_read(Tensor, Gradient, False)
         self._wide_sums.clear()
-        self._unreduced = self._unflagged = False
+        self._unreduced = self._unflagged = self.is_spoiled = False
+        self.clip = None
         if self.phase is Phase.IN_BACKWARD:
             self.current.earlier, self.current.before = None, Phase.EMPTY
         elif self.phase is not Phase.UPDATING:

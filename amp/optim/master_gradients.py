@@ -186,7 +186,7 @@ class Gradient(Tensor):
     ) -> Any:
         for grad in instances_in(cls, args, kwargs or {}):
             grad.__class__ = Tensor
-            _size_when_touched[grad] = _size(grad)
+            _size_when_touched[grad] = size_of(grad)
         if getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__get__":
             return args[0].detach()  # which shares the version counter
         return func(*args, **(kwargs or {}))
@@ -196,7 +196,7 @@ extensions.PLAIN_TYPES.append(Gradient)
 _size_when_touched = WeakTensorKeyDictionary()
 
 
-def _size(grad: Tensor) -> Tensor:
+def size_of(grad: Tensor) -> Tensor:
     """Zero only for zeros."""
     with unseen_by_modes():
         values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
@@ -232,7 +232,9 @@ class Edits:
         self._readback = readback.Readback()
 
     @ignoring_subclasses
-    def sort_out(self, sums: MasterGradients, rows: Sequence[int], in_pile: bool) -> list[int]:
+    def sort_out(
+        self, sums: MasterGradients, rows: Sequence[int], in_pile: bool, overflow: Tensor
+    ) -> list[int]:
         """Clear the sums under zeroed gradients. Returns the rows of a plain backward."""
         halves = sums.table.rows.gradients()[0]
         totals, lean, unread, edits = sums.column(halves), sums.place is Place.HALF, [], []
@@ -241,13 +243,15 @@ class Edits:
             was_read, as_read = _was_read(master, grad), is_as_read(master)
             has_sum = totals[row] is not None and (master.grad_seen is not None or not lean)
             if has_sum or (was_read and master.grad_scaled):
-                size = _size(grad)
-                differs = not as_read or _differ(size, _size_when_touched.get(grad, size))
+                size = size_of(grad)
+                differs = not as_read or differ(size, _size_when_touched.get(grad, size))
                 if has_sum and not lean:
                     _zero_if((size == 0) & differs, as_tensor(totals[row]))
                 edits.append((size != 0) & differs)
+                if has_sum and not in_pile:  # an edit has no effect, but an inf or NaN must skip
+                    overflow |= (differs & ~size.isfinite()).to(overflow.device)
                 mark_read(master, scaled=master.grad_scaled and not _is_known_zero(size))
-            elif was_read and (as_read or _is_known_zero(_size(grad))):
+            elif was_read and (as_read or _is_known_zero(size_of(grad))):
                 mark_read(master, scaled=False)
             else:
                 unread.append(row)
@@ -258,7 +262,7 @@ class Edits:
         return [] if in_pile else unread
 
 
-def _differ(size: Tensor, before: Tensor) -> Tensor:
+def differ(size: Tensor, before: Tensor) -> Tensor:
     return ~torch.isclose(size, before, 0, 0, equal_nan=True)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from amp.kernels.formats import HALF_DTYPES
 from amp.kernels.rows import Rows, rows_of
+from amp.optim.copies import Copies
 from amp.optim.masters import Master, MasterKind, ensure_master, master_of, needs_master, reconcile
 from amp.torch_internals.casting import settle_hook_order
 from amp.torch_internals.optimizers import (
@@ -23,16 +24,23 @@ from amp.torch_internals.tensors import is_sharded
 class Fp32State:
     """The hooks of one module with half tensors of its own."""
 
+    copies: Copies | None = None  # the model's
+    _given: list[int]
+
     def __init__(self) -> None:
         self.masters: list[Master] = []  # held so that they live, and are copied, with the module
 
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        if self.copies is not None:
+            self._given = self.copies.check(self._given)
         for name, tensor in _own_tensors(module):
             saved = state.get(prefix + name)
             # With keep_vars=True the caller wants the tensor itself.
             if tensor.dtype in HALF_DTYPES and isinstance(saved, Tensor) and saved is not tensor:
                 master = master_of(tensor)
-                state[prefix + name] = saved.float() if master is None else master.value()
+                state[prefix + name] = value = saved.float() if master is None else master.value()
+                if self.copies is not None and (master is None or master.compact):
+                    self._given.append(self.copies.watch(value))
 
     def before_load(
         self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
@@ -96,7 +104,7 @@ def keeping_masters(
 
 def attach_hooks(model: nn.Module, keep: bool = True) -> None:
     """Or bring them up to date. With `keep`, the model holds on to the masters of its weights."""
-    everything = []
+    everything, copies = [], Copies()
     for module in model.modules():
         own = [tensor for _, tensor in _own_tensors(module) if not is_sharded(tensor)]
         halves = [tensor for tensor in own if tensor.dtype in HALF_DTYPES]
@@ -108,7 +116,7 @@ def attach_hooks(model: nn.Module, keep: bool = True) -> None:
         masters = [m for m in map(master_of, halves) if m is not None and keep]
         everything += [master for master in masters if not master.compact]
         if hook is not None:
-            hook.masters = masters
+            hook.masters, hook.copies, hook._given = masters, copies, []
     hook = find_hook(model, AdoptWrites)
     if hook is None and everything:
         model.register_forward_pre_hook(hook := AdoptWrites(), prepend=True)

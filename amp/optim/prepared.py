@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from amp.optim import checkpoint, masters
+from amp.optim import checkpoint, fallback, masters
 from amp.optim.engine import Engine
 from amp.optim.fused import FusedOptimizer
 from amp.torch_internals import optimizers as internals
 
 # These do nothing that the engine's own `zero_grad` does not.
 _PLAIN_ZERO_GRADS = (None, torch.optim.Optimizer.zero_grad, FusedOptimizer.zero_grad)
+_PROXIES = ("AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer")
 
 
 class _StableMethod:
@@ -64,9 +65,12 @@ class Prepared:
         set_to_none = getattr(self, "set_grad_none", True) if asked is None else asked
         own = getattr(self._amp_original, "zero_grad", None)
         is_plain = own is None or (set_to_none and own in _PLAIN_ZERO_GRADS)
-        self._amp_stash.zero_grad(set_to_none, masters_only=not is_plain)
-        if not is_plain:
-            self._inherited("zero_grad")(*args, **kwargs)
+        if is_plain:
+            self._amp_stash.zero_grad(set_to_none)
+            return
+        clear = functools.partial(self._inherited("zero_grad"), *args, **kwargs)
+        if fallback.clears(self._amp_stash, clear):
+            self._amp_stash.zero_grad(set_to_none, masters_only=True)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = param_group.get("params") if isinstance(param_group, dict) else None
@@ -120,6 +124,13 @@ class Prepared:
 
     def _master_params_to_model_params(self) -> None:
         masters.publish(self._amp_stash.table.masters)
+
+
+def behind_proxies(optimizer: Any) -> Any:
+    """Accelerate's and Lightning's wrappers only decide when the optimizer inside is called."""
+    while any(kind.__name__ in _PROXIES for kind in type(optimizer).__mro__):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def check_preparable(optimizer: Any) -> None:

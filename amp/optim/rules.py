@@ -193,9 +193,26 @@ class NovoGrad(Rule):
             batch.launch(table.NOVOGRAD, group, state, outside, numbers, stats=norms)
 
 
+class Stock(Rule):
+    """For torch's own classes, which pay no heed to the keys that only Apex's have."""
+
+    def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
+        super().apply(states, {**group, **_AS_IN_TORCH}, batch)
+
+
+class StockAdam(Stock, Adam):
+    pass
+
+
+class StockSgd(Stock, Sgd):
+    pass
+
+
+_AS_IN_TORCH = {"bias_correction": True, "grad_averaging": True, "wd_after_momentum": False}
+
 # Exact classes: a subclass may mean something else by its groups.
 STOCK_RULES: dict[type, Rule] = {
-    torch.optim.Adam: Adam(),
-    torch.optim.AdamW: Adam(),
-    torch.optim.SGD: Sgd(),
+    torch.optim.Adam: StockAdam(),
+    torch.optim.AdamW: StockAdam(),
+    torch.optim.SGD: StockSgd(),
 }

@@ -58,7 +58,11 @@ def inner_state(optimizer: Any) -> Any:
     return state if isinstance(state, dict) else {}
 
 
+def wrapped_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
+    """Those that it holds, as Lookahead and SAM do."""
+    return [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
+
+
 def all_states(optimizer: Any) -> list[Any]:
-    """Its own, and those of the optimizers that it wraps, as Lookahead and SAM do."""
-    wrapped = [v for v in vars(optimizer).values() if isinstance(v, torch.optim.Optimizer)]
-    return list({id(s): s for s in map(inner_state, [optimizer, *wrapped])}.values())
+    everyone = optimizer, *wrapped_optimizers(optimizer)
+    return list({id(states): states for states in map(inner_state, everyone)}.values())

@@ -50,11 +50,31 @@ def note_step_for_scheduler(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+class QuietHook:
+    """A pre-hook of every optimizer's `step`, which those that amp has prepared need not run."""
+
+    count = 0
+
+    def __init__(self, hook: Callable[..., None]) -> None:
+        self._hook = hook
+        self._handle: Any = None
+
+    def start(self) -> None:
+        if self._handle is None:
+            self._handle = _base.register_optimizer_step_pre_hook(self._hook)
+            QuietHook.count += 1
+
+    def stop(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+            self._handle = None
+            QuietHook.count -= 1
+
+
 def has_step_hooks(optimizer: Any) -> bool:
     """A profiler counts as one: torch names the step for it where it runs the hooks."""
-    return hasattr(optimizer, _HOOKS[0]) and any(
-        (*_own_hooks(optimizer), *_GLOBAL_HOOKS, torch.autograd._profiler_enabled())
-    )
+    others = sum(map(len, _GLOBAL_HOOKS)) > QuietHook.count or torch.autograd._profiler_enabled()
+    return hasattr(optimizer, _HOOKS[0]) and (others or any(_own_hooks(optimizer)))
 
 
 def silence_step_hooks(optimizer: Any) -> Callable[[], None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +81,11 @@ class ScaledOptimizer(OptimizerWrapper):
         options = StepOptions(max_grad_norm=max_norm, materialize_master_grads=materialize)
         reporter = OverflowReporter(verbose)
         prepare(optim, options, models, casting.disable_casts, reporter).drop_gradients()
+        self._engine.before_use = WeakMethod(self._claim)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._engine.before_use = WeakMethod(self._claim)
 
     @property
     def max_norm(self) -> float:
