@@ -1,12 +1,17 @@
 """Small models whose true gradients are known exactly."""
 
 import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import amp
+from amp.kernels import host
+from amp.scaling import readback
 
 LEVELS = ["O0", "O1", "O2", "O3"]
 needs_torchscript = pytest.mark.skipif(
@@ -91,3 +96,50 @@ def everything(model, optimizer):
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+class InFlight:
+    """Stands in for the event behind a copy from a GPU."""
+
+    arrived = False
+
+    def query(self):
+        return self.arrived
+
+    def synchronize(self):
+        self.arrived = True
+
+
+def imitate_gpu(monkeypatch):
+    """No value is free to read, and copies to the host arrive when the returned event says so."""
+    event = InFlight()
+    monkeypatch.setattr(host, "is_host", lambda device: False)
+    monkeypatch.setattr(readback, "_start_copies", lambda ts: ([t.clone() for t in ts], [event]))
+    return event
+
+
+def on_another_thread(work):
+    """As a GPU's backward runs."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def interrupted(work, line):
+    """Raise KeyboardInterrupt at that line of amp in `work`. False if it has fewer lines."""
+    source, left = str(Path(amp.__file__).parent), line
+
+    def trace(frame, event, _):
+        nonlocal left
+        if event == "line" and (left := left - 1) == -1:
+            raise KeyboardInterrupt
+        return trace if frame.f_code.co_filename.startswith(source) else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    except KeyboardInterrupt as error:
+        sys.last_value = error  # as a notebook does, which keeps every frame alive
+    finally:
+        sys.settrace(before)
+    return left < 0

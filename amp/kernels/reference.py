@@ -20,6 +20,7 @@ from amp.kernels import formats, host
 from amp.kernels.groups import Group
 from amp.kernels.op import Op
 from amp.kernels.reference_batch import Batch, by_size
+from amp.torch_internals.tensors import within
 
 Formula = Callable[..., None]
 
@@ -39,21 +40,25 @@ def run(
     shared: Mapping[str, Tensor],
 ) -> None:
     """Run `op` on what `validation.check_rows` returned. `shared` is on the rows' device."""
-    if not groups:
-        return
-    with torch.no_grad(), _without_autocast(groups[0].columns[0][0].device):
-        skipped = shared["skip"].reshape(()) != 0 if "skip" in shared else None
-        if skipped is not None and host.can_read(skipped):
-            if skipped:
-                return
-            skipped = None
-        numbers = [_number(number) for number in numbers]
-        for group in groups:
-            for rows in by_size(group) if op.reference in _BUNDLED else [group]:
-                batch = Batch(rows, op.dense, keys, shared, skipped)
-                for subject in [batch] if op.reference in _BUNDLED else batch.whole_rows():
-                    op.reference(subject, *numbers)
-                batch.report()
+    if groups:
+        uncast = _without_autocast(groups[0].columns[0][0].device)
+        within(uncast, _run, op, groups, numbers, keys, shared)
+
+
+@torch.no_grad()
+def _run(op: Op, groups: Sequence[Group], numbers: Any, keys: Any, shared: Any) -> None:
+    skipped = shared["skip"].reshape(()) != 0 if "skip" in shared else None
+    if skipped is not None and host.can_read(skipped):
+        if skipped:
+            return
+        skipped = None
+    numbers = [_number(number) for number in numbers]
+    for group in groups:
+        for rows in by_size(group) if op.reference in _BUNDLED else [group]:
+            batch = Batch(rows, op.dense, keys, shared, skipped)
+            for subject in [batch] if op.reference in _BUNDLED else batch.whole_rows():
+                op.reference(subject, *numbers)
+            batch.report()
 
 
 def _number(value: Any) -> Any:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter
-from types import MethodType
 from typing import Any
 
 import torch
@@ -27,8 +27,8 @@ _weights = attrgetter("table.weights")
 class _WatchedExit:
     """A `with` statement holds its bound `__exit__` for as long as it runs.
 
-    An interrupt can strike where no `finally` sees it, and then this is how a block is known to be
-    over.
+    An interrupt can strike where no `finally` sees it, and then this is how a block learns that it
+    is over.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -37,7 +37,7 @@ class _WatchedExit:
     def __get__(self, block: ScaledBackward | None, owner: type | None = None) -> Any:
         if block is None:
             return self.function
-        block.exit = weakref.ref(bound := MethodType(self.function, block))
+        block.exit = weakref.ref(bound := partial(self.function, block))
         return bound
 
 
@@ -51,6 +51,7 @@ class ScaledBackward:
     """
 
     exit: Any = None
+    borrowed: Sequence[tuple[Gradients, Pass]] = ()
 
     def __init__(
         self,
@@ -71,19 +72,19 @@ class ScaledBackward:
     @never_compiled
     def __enter__(self) -> Tensor | None:
         scaler, loss, everyone = self.scaler, self.loss, self.named + self.others
-        self.borrowed = _borrow(self.named) if Phase.IN_BACKWARD in map(_phase, self.named) else ()
+        if Phase.IN_BACKWARD in map(_phase, self.named):
+            self.borrowed = _borrow(self.named)
+        self._watch = self.exit and self.exit() and weakref.ref(self.exit(), self._close)
         scaler.follow(everyone[0].table.device)
         scale = None if scaler.is_unit else scaler.scale.clone()
         if loss is not None and loss.dtype not in (torch.float32, torch.float64):
             loss = loss.float()
         self.seen = loss if loss is None else _as_one_number(loss)
         self.scaled = None if loss is None or scale is None else loss * scale.to(loss.device)
-        running = self.exit if self.exit and self.exit() else None  # None: entered by hand
         taken = _divide_shared_weights(everyone) if everyone[1:] else [()]
-        for gradients, rows_of_others in zip(everyone, taken, strict=True):
+        for gradients, taken_rows in zip(everyone, taken, strict=True):
             named = gradients in self.named
-            own = scaler, scale, scaler.generation, named, self.seen, rows_of_others, running
-            gradients.begin(Pass(*own))
+            gradients.begin(Pass(scaler, scale, scaler.generation, named, self.seen, taken_rows))
         return loss if self.scaled is None else self.scaled
 
     @_WatchedExit
@@ -93,12 +94,16 @@ class ScaledBackward:
             if kind is None:
                 self._finish(self.named + self.others)
         finally:
-            for gradients in self.named + self.others:
-                gradients.abandon()  # if it has not ended
-            for gradients, outer in self.borrowed:
-                gradients.begin(outer.again())
+            self._close()
         if self.scaled is not None and self.scaled.requires_grad:
             self.scaled.register_hook(_refuse_late_backward)
+
+    def _close(self, *_: object) -> None:
+        for gradients in self.named + self.others:
+            gradients.abandon()  # if it has not ended
+        for gradients, outer in self.borrowed:
+            gradients.begin(outer.again())
+        self._watch = None
 
     def _finish(self, everyone: list[Gradients]) -> None:
         for peers in filter(None, map(_peers, everyone)):

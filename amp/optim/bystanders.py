@@ -113,7 +113,6 @@ class Strays:
         if self._gradients is None:
             return []
         self._gradients.peers = lead.peers  # or their sums from under no_sync would stay local
-        self._gradients.abandon_if_over()
         return [self._gradients]
 
     def _look(self, models: list[nn.Module], held: list[frozenset[int]]) -> None:
@@ -132,5 +131,4 @@ class Strays:
 
     def flush(self) -> None:
         if self._gradients is not None:
-            self._gradients.abandon_if_over()
             self._gradients.flush()

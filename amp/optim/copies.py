@@ -8,7 +8,7 @@ from itertools import count
 
 from torch import Tensor
 
-from amp.optim.master_gradients import differ, size_of
+from amp.optim.edits import differ, size_of
 from amp.scaling import readback
 from amp.torch_internals.tensors import version_of
 

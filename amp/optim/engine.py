@@ -21,9 +21,10 @@ from amp.kernels.apply import present
 from amp.optim import checkpoint, fallback, masters, state
 from amp.optim.apex_stash import ApexNames
 from amp.optim.bystanders import Strays, known
+from amp.optim.edits import is_as_read, mark_read
 from amp.optim.fused import rule_for
 from amp.optim.gradients import SPENT, Gradients, Pass, Peers, Phase
-from amp.optim.master_gradients import is_as_read, is_odd, mark_read
+from amp.optim.master_gradients import is_odd
 from amp.optim.masters import Master, MasterKind
 from amp.optim.model_hooks import attach_hooks
 from amp.optim.rules import STOCK_RULES, Batch
@@ -94,7 +95,7 @@ class Engine(ApexNames):
         self.bound_step: Callable[[], Any] | None = None
         self.strays = Strays()
         self.thread, self.was_named = threading.get_ident(), False
-        self.repairs: list[Callable[[], None]] = []  # what an interrupted step has left undone
+        self.repairs: list[Callable[[], object]] = []  # what an interrupted step has left undone
         self.before_use: Any = None  # a front door's WeakMethod, run before gradients are read
         self._models = []
         self._limit: float | None = None
@@ -185,8 +186,8 @@ class Engine(ApexNames):
     def refresh(self) -> Gradients:
         """Follow new parameters and a model that has moved, but not in the middle of a pass."""
         gradients = self._gradients or self._begin()
-        is_busy = gradients.phase in _BUSY and self._recover()
-        if not (is_busy or gradients.table.rows.is_current(self._optimizer().param_groups)):
+        is_current = gradients.table.rows.is_current
+        if not (gradients.phase in _BUSY or is_current(self._optimizer().param_groups)):
             self.strays.flush()
             gradients.replace_table(self._build_table)
         return gradients
@@ -198,17 +199,6 @@ class Engine(ApexNames):
             own = (model for model in models if not ids.isdisjoint(map(id, model.parameters())))
             self._models = list(map(weakref.ref, own))
         return self._gradients
-
-    def _recover(self) -> bool:
-        """Clean up after an interrupt. Says whether a pass or an update is really running."""
-        gradients = self._gradients
-        gradients.abandon_if_over()
-        if gradients.phase is Phase.UPDATING and not fallback.is_stepping(self):
-            while self.repairs:
-                self.repairs[-1]()
-                self.repairs.pop()
-            gradients.end_step()
-        return gradients.phase in _BUSY
 
     def adopt(self, params: list[Tensor]) -> list[Master]:
         """Give a group's half parameters their masters."""
@@ -333,9 +323,20 @@ class Engine(ApexNames):
         optimizer, work = self._optimizer(), self._judge_and_update
         if has_step_hooks(optimizer):
             work = torch.optim.Optimizer.profile_hook_step(work)
-        result = work(optimizer, *args, **kwargs)
-        self._finish()
+        try:
+            result = work(optimizer, *args, **kwargs)
+            self._finish()
+        except BaseException:
+            self._recover()
+            raise
         return result if loss is None else loss
+
+    def _recover(self) -> None:
+        """Leave the gradients for another try, or for `zero_grad`."""
+        while self.repairs:
+            self.repairs.pop()()
+        if self._gradients.phase is Phase.UPDATING:
+            self._gradients.resume(saw_block=True)
 
     def _step_inside_block(self, gradients: Gradients, args: Any, kwargs: Any) -> Any:
         outer = gradients.current

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import copy
-import sys
-import threading
-import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -94,15 +91,6 @@ def _offer_gradients(engine: Engine, clip: bool = True) -> bool:
         separate_gradients(params)
         kernels.clip(present([param.grad for param in params]), sum_sq, engine.max_norm)
     return True
-
-
-def is_stepping(engine: Engine) -> bool:
-    """Whether a `step` is among the callers, here or on the thread that ran its backward."""
-    frames = [sys._getframe(1)]
-    if engine.thread != threading.get_ident():
-        frames += filter(None, [sys._current_frames().get(engine.thread)])
-    callers = (frame for top in frames for frame, _ in traceback.walk_stack(top))
-    return any(frame.f_code is type(engine).step.__code__ for frame in callers)
 
 
 def warn_of_update_outside_step(engine: Engine) -> None:
@@ -225,7 +213,10 @@ def _updating(engine: Engine) -> Iterator[None]:
         masters.publish(table.masters)
         table.rows.mark_updated()
 
-    with _undone_by(engine, publish), engine.without_casts(), _fp32_stand_ins(engine):
+    uncast = engine.without_casts()
+    cast_again = partial(uncast.__exit__, None, None, None)
+    with _undone_by(engine, publish), _undone_by(engine, cast_again), _fp32_stand_ins(engine):
+        uncast.__enter__()
         _set_class(params, nn.Parameter)  # which torch's multi-tensor paths ask for
         yield
         if any(master.weight_was_written for master in table.masters):
@@ -237,7 +228,7 @@ def _updating(engine: Engine) -> Iterator[None]:
 
 
 @contextmanager
-def _undone_by(engine: Engine, repair: Callable[[], None]) -> Iterator[None]:
+def _undone_by(engine: Engine, repair: Callable[[], object]) -> Iterator[None]:
     """Like `finally`, but the engine makes up for a `repair` that an interrupt has cut short."""
     engine.repairs.append(repair)
     try:

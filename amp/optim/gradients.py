@@ -17,20 +17,14 @@ from amp import kernels
 from amp.kernels import table as ops
 from amp.kernels.apply import present
 from amp.kernels.reference import plus
-from amp.optim.master_gradients import (
-    Edits,
-    Gradient,
-    MasterGradients,
-    Place,
-    is_odd,
-    mark_read,
-    true_sum,
-)
+from amp.optim.edits import Edits, Gradient, mark_read
+from amp.optim.master_gradients import MasterGradients, Place, is_odd, true_sum
 from amp.optim.table import ParamTable
 from amp.scaling import LossScaler
 from amp.scaling.clipping import PendingClip
 from amp.scaling.ledger import Debt, Ledger
-from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, is_view, zero_each
+from amp.scaling.stamps import Stamp
+from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, is_view, within, zero_each
 
 
 class Phase(Enum):
@@ -56,15 +50,15 @@ class Pass:
     named: bool  # the user passed this optimizer, so an overflow counts against the scale
     loss: Tensor | None = None
     taken: Collection[int] = ()  # rows that another optimizer looks after
-    block: Callable[[], object] | None = None  # a weak reference that lasts as long as it runs
     adopted: bool = False  # any gradient is part of the pile, even that of a later parameter
     before: Phase = Phase.EMPTY
     earlier: list[Any] | None = None  # each row's `.grad` from before, unless none had any
+    stamp: Stamp | None = None  # of a pile, as its last pass has left it
     earlier_odd: Collection[int] = ()
 
     def again(self) -> Pass:
         """For a bystander that rejoins the block."""
-        return Pass(self.scaler, self.scale, self.generation, False, None, self.taken, self.block)
+        return Pass(self.scaler, self.scale, self.generation, False, None, self.taken)
 
 
 class Peers:
@@ -198,6 +192,8 @@ class Gradients:
         if self.sums.place is not Place.NOWHERE:
             self.table.rows.mark_read(Tensor, Gradient, True)
             self._fill_halves(scaled=True)
+        if self.current.scale is not None and not self.current.adopted:
+            self.current.stamp = Stamp(self.table.rows.gradients()[0])
         self.current.loss, self.phase = None, Phase.SCALED
 
     def end(self) -> None:
@@ -310,10 +306,6 @@ class Gradients:
             self.table.rows.mark_read(Tensor, Gradient, True)
             self._fill_halves(scaled=True)
 
-    def abandon_if_over(self) -> None:
-        if self.phase is Phase.IN_BACKWARD and self.current.block and not self.current.block():
-            self.abandon()
-
     @ignoring_subclasses
     def _put_back(self, failed: bool = False) -> None:
         current, weights = self.current, self.table.weights
@@ -352,6 +344,8 @@ class Gradients:
 
     def _notice_changes(self, taken: Collection[int] = (), in_pile: bool = False) -> None:
         """Follow `model.zero_grad()`, and take in a backward that ran without scale_loss."""
+        if in_pile and self.current.stamp is not None:
+            self._edits.check_pile(self.current.stamp, self.table.rows.gradients()[0])
         if not self.table.mastered or (in_pile and self.sums.place is Place.NOWHERE):
             return
         cleared, changed = self.table.rows.touched(Gradient)
@@ -425,7 +419,7 @@ class Gradients:
         if self.phase is Phase.SCALED or self.sharers:
             for gradients in (self, *self.sharers):
                 gradients.flush()
-        if self.clip is not None and not self.clip.covers(self.reachable()):
+        if self.clip is not None and not self.clip.stamp.holds_for(self.reachable()):
             self.clip_now()
         self._notice_changes()
 
@@ -459,15 +453,15 @@ class Gradients:
             self.ledger.total.copy_(self.ledger.master_sums[:, 0].sum())
             self.phase = Phase.MEASURED
 
-    def resume(self) -> None:
-        """In the middle of a step, for a closure's backward."""
+    def resume(self, saw_block: bool = False) -> None:
+        """Leave a step that has not used the gradients up, as for a closure's backward."""
         self.ledger.clear()
-        self.phase, self.saw_block = Phase.TRUE, False
+        self.phase, self.saw_block, self._unflagged = Phase.TRUE, saw_block, True
 
     def end_step(self) -> None:
         if self.outlasts_step:
             self.outlasts_step = False
-            self.resume()
+            self.resume(saw_block=True)
             return
         waiting = self.sharers and [o for o in self.sharers if o.phase not in SPENT]
         if waiting:
@@ -487,8 +481,7 @@ class Gradients:
         if set_to_none:
             rows.clear(stop)
         elif grads := present(rows.gradients()[0][:stop]):
-            with UNWATCHED():
-                zero_each(list(map(Tensor.detach, grads)))
+            zero_each(within(UNWATCHED(), list, map(Tensor.detach, grads)))
         rows.mark_read(Tensor, Gradient, False)
         self._wide_sums.clear()
         self._unreduced = self._unflagged = self.is_spoiled = False

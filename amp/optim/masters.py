@@ -16,7 +16,7 @@ from amp.kernels import extensions, multi_tensor_apply, table
 from amp.kernels.apply import Launcher
 from amp.kernels.formats import HALF_DTYPES, sum_dtype
 from amp.scaling import readback
-from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, version_of
+from amp.torch_internals.tensors import ignoring_subclasses, version_of
 
 MasterKind = Literal["full", "compact"] | None
 
@@ -25,7 +25,7 @@ MasterKind = Literal["full", "compact"] | None
 _index: WeakValueDictionary[int, Master] = WeakValueDictionary()
 
 # torch's own attributes, from under those of MasterParameter.
-REAL_GRAD: Any = Tensor.grad
+_REAL_GRAD: Any = Tensor.grad
 _REAL_DATA: Any = Tensor.data
 
 
@@ -115,9 +115,8 @@ class Master:
         """Before someone may write the master. torch does not count every write, so the `loan`
         keeps sums of both copies, which show by value which of them was written.
         """
-        with torch.inference_mode(False):
-            reconcile([self])
-            self.loan = self._sums()
+        reconcile([self])
+        self.loan = self._sums()
 
     def follow_weight(self) -> None:
         """Catch up with `model.to(...)`."""
@@ -129,12 +128,11 @@ class Master:
             return
         own.data, self.loan = moved, None
         if not self.compact:
-            with UNWATCHED():
-                grad = REAL_GRAD.__get__(self.param)
-                REAL_GRAD.__set__(self.param, None)
-                _REAL_DATA.__set__(self.param, moved)
-                if grad is not None and grad.shape == moved.shape:
-                    REAL_GRAD.__set__(self.param, grad.to(moved.device))
+            (grad,) = real_gradients([self.param])
+            set_real_gradients([self.param], [None])
+            ignoring_subclasses(_REAL_DATA.__set__)(self.param, moved)
+            if grad is not None and grad.shape == moved.shape:
+                set_real_gradients([self.param], [grad.to(moved.device)])
 
     @ignoring_subclasses
     def follow_param(self) -> None:
@@ -214,14 +212,12 @@ class MasterParameter(nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         _expose_gradient(self, setting=False)
-        with UNWATCHED():
-            return REAL_GRAD.__get__(self)
+        return real_gradients([self])[0]
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         _expose_gradient(self, setting=value is not None)
-        with UNWATCHED():
-            REAL_GRAD.__set__(self, value)
+        set_real_gradients([self], [value])
 
     @grad.deleter
     def grad(self) -> None:
@@ -283,6 +279,16 @@ def instances_in(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Ite
             yield from instances_in(kind, value, {})
         elif isinstance(value, kind):
             yield value
+
+
+@ignoring_subclasses
+def real_gradients(params: Sequence[Tensor]) -> list[Any]:
+    return list(map(_REAL_GRAD.__get__, params))
+
+
+@ignoring_subclasses
+def set_real_gradients(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+    list(map(_REAL_GRAD.__set__, params, grads))
 
 
 def _expose_gradient(param: Tensor, setting: bool) -> None:

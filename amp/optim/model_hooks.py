@@ -14,10 +14,7 @@ from amp.kernels.rows import Rows, rows_of
 from amp.optim.copies import Copies
 from amp.optim.masters import Master, MasterKind, ensure_master, master_of, needs_master, reconcile
 from amp.torch_internals.casting import settle_hook_order
-from amp.torch_internals.optimizers import (
-    find_hook,
-    is_ordinary_forward,
-)
+from amp.torch_internals.optimizers import find_hook, is_ordinary_forward
 from amp.torch_internals.tensors import is_sharded
 
 
@@ -55,6 +52,9 @@ class Fp32State:
             if master.compact or saved.dtype != weight.dtype or saved.dtype not in HALF_DTYPES:
                 master.assign(saved)
                 state[prefix + name] = weight.detach()  # torch has made `state` its own copy
+
+    def after_load(self, *_: Any) -> None:
+        reconcile([master for master in self.masters if not master.compact])
 
 
 class AdoptWrites:
@@ -113,6 +113,7 @@ def attach_hooks(model: nn.Module, keep: bool = True) -> None:
             hook = Fp32State()
             module.register_state_dict_post_hook(hook)
             module.register_load_state_dict_pre_hook(hook.before_load)
+            module.register_load_state_dict_post_hook(hook.after_load)
         masters = [m for m in map(master_of, halves) if m is not None and keep]
         everything += [master for master in masters if not master.compact]
         if hook is not None:

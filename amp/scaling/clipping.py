@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Sequence
-from itertools import compress
-from operator import is_
-from typing import Any
 
 from torch import Tensor
 
-from amp.kernels.apply import present
-from amp.torch_internals.tensors import version_of
+from amp.scaling.stamps import Stamp
 
 
 class PendingClip:
@@ -20,30 +15,19 @@ class PendingClip:
 
     def __init__(self, divisor: Tensor, reachable: Sequence[Tensor | None]) -> None:
         """`reachable` are the gradients that the user can change without amp hearing of it."""
-        grads = present(reachable)
-        self.divisor = divisor
-        self._grads, self._versions = list(map(weakref.ref, grads)), list(map(version_of, grads))
+        self.divisor, self.stamp = divisor, Stamp(reachable)
 
-    def covers(self, reachable: Sequence[Tensor | None]) -> bool:
-        """Whether these are the gradients that it was made for, unchanged."""
-        grads, known = present(reachable), map(weakref.ref.__call__, self._grads)
-        same = len(grads) == len(self._grads) and all(map(is_, grads, known))
-        return same and list(map(version_of, grads)) == self._versions
-
-    def survivors(self, reachable: Sequence[Tensor | None]) -> list[Any]:
+    def survivors(self, reachable: Sequence[Tensor | None]) -> list[Tensor]:
         """Those that it was made for, after some have changed."""
-        known = [reference() for reference in self._grads]
-        held = set(map(id, present(reachable)))
-        kept = [grad is not None and id(grad) in held for grad in known]
-        grads = list(compress(known, kept))
-        if list(map(version_of, grads)) != list(compress(self._versions, kept)):  # type: ignore[arg-type]
+        same, written, _ = self.stamp.sort_out(reachable)
+        if written:
             warnings.warn(
                 "A .grad was changed in place after amp.clip_grad_norm_, which leaves the clipping "
                 "to step(), so the change is clipped too. Edit first, or get the parameters from "
                 "amp.master_params(optimizer), which clips at once.",
                 stacklevel=2,
             )
-        return grads
+        return same + written
 
     def folded_into(self, scales: Sequence[Tensor | None]) -> list[Tensor]:
         return [self.divisor if scale is None else scale * self.divisor for scale in scales]

@@ -108,6 +108,7 @@ class Ledger:
 
         If it `shows`, the scaler's own flag gets it too, for the scripts that read that.
         """
+        flags = (self.accounts.get(scaler) or self._open(scaler))[:2]
         if (earlier := self.debts.get(scaler)) is not None:
             if not earlier.open:
                 self.pay(scaler)
@@ -115,7 +116,6 @@ class Ledger:
                 debt.passes, earlier.paid = debt.passes + earlier.passes, True
         if debt is not None:
             self.debts[scaler], self.dynamic = debt, scaler.schedule is not None
-        flags = (self.accounts.get(scaler) or self._open(scaler))[:2]
         seen, skip = loss if loss is None else loss.to(self.launch.device), self.overflow
         row = self.found, *flags, seen, skip if skips else None, scaler.flag() if shows else None
         self.launch(ops.NOTE_PASS, list(zip(row)))

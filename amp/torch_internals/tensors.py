@@ -27,13 +27,17 @@ storage_handle: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 storage_users: Callable[[int], int] = torch._C._storage_Use_Count
 
 
+def within(context: Any, function: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+    """On one line, so that no interrupt falls between the work and the end of the context."""
+    with context: return function(*args, **kwargs)  # noqa: E701  # fmt: skip
+
+
 def ignoring_subclasses(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """For amp's own work on its tensor classes, which notice everyone else's."""
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with UNWATCHED():
-            return function(*args, **kwargs)
+        with UNWATCHED(): return function(*args, **kwargs)  # noqa: E701  # fmt: skip
 
     return run
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from amp.kernels import rows
-from amp.optim.master_gradients import Gradient
+from amp.optim.edits import Gradient
 from amp.optim.masters import Master
 
 

@@ -7,28 +7,24 @@ import pytest
 import torch
 
 import amp
-from amp.kernels import backends, host
-from amp.scaling import readback
-from tests.rig import assert_identical, backward, everything, mlp, rig, start, train_step
+from amp.kernels import backends
+from tests.rig import (
+    assert_identical,
+    backward,
+    everything,
+    imitate_gpu,
+    mlp,
+    rig,
+    start,
+    train_step,
+)
 
 READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__")
 
 
-class InFlight:
-    """Stands in for the event behind a copy from a GPU."""
-
-    arrived = False
-
-    def query(self):
-        return self.arrived
-
-
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    event = InFlight()
-    monkeypatch.setattr(host, "is_host", lambda device: False)
-    monkeypatch.setattr(readback, "_start_copies", lambda ts: ([t.clone() for t in ts], [event]))
-    return event
+    return imitate_gpu(monkeypatch)
 
 
 @contextlib.contextmanager
