@@ -1,6 +1,7 @@
 # make demo                 train the digits model at O0 to O3
 # make test                 lint, build strictly, run tests/L0 and tests/L1
 # make test TORCH=2.11.0    run tests/L0 on the installed wheel, under another torch
+# make test-long            run the state machines and the interrupts on many more programs
 # make bench [DEVICE=cuda]  run the benchmarks
 # make test-gpu             run the GPU tests with the Python on PATH and no network
 
@@ -12,7 +13,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := setup.py pyproject.toml $(shell find csrc -type f)
 
-.PHONY: demo test lint bench test-gpu
+.PHONY: demo test test-long lint bench test-gpu
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.demo
@@ -23,6 +24,10 @@ lint: $(VENV)/.strict
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-long: $(VENV)/.strict
+	AMP_LONG_TESTS=1 $(BIN)/pytest --numprocesses auto tests/L0 tests/L1 \
+		-k 'state_machine or interrupts'
 
 # DeepSpeed builds its CPU Adam with the ninja on PATH.
 bench: $(VENV)/.strict $(VENV)/.frameworks

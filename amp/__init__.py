@@ -21,6 +21,7 @@ from amp.compat.colossal import convert_to_naive_amp
 from amp.compat.colossal.zero import convert_to_zero, convert_to_zero_v2
 from amp.compat.ort import FP16_Optimizer
 from amp.frontend import (
+    EMA,
     clip_grad_norm_,
     initialize,
     last_step,
@@ -42,6 +43,7 @@ old_pickles.register()
 __version__ = "0.1.0"
 
 __all__ = [
+    "EMA",
     "DynamicScale",
     "FP16_Optimizer",
     "LossScaler",

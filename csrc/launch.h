@@ -111,6 +111,7 @@ AMP_INLINE constexpr int bytes_of(DType dtype) {
   X(histogram, Histogram)        \
   X(read_weights, ReadWeights)   \
   X(write_weights, WriteWeights) \
+  X(average, Average)            \
   X(adam, Adam)                  \
   X(sgd, Sgd)                    \
   X(adagrad, Adagrad)            \
@@ -120,7 +121,9 @@ AMP_INLINE constexpr int bytes_of(DType dtype) {
   X(update_scale, UpdateScale)   \
   X(note_pass, NotePass)         \
   X(count_passes, CountPasses)   \
-  X(keep_finite, KeepFinite)
+  X(keep_finite, KeepFinite)     \
+  X(fingerprint, Fingerprint)    \
+  X(copy_where, CopyWhere)
 
 enum class OpId {
 #define AMP_ENUMERATE(name, Op) name,

@@ -2,12 +2,14 @@
 
 from amp.frontend.checkpoint import load_state_dict, state_dict
 from amp.frontend.clipping import clip_grad_norm_
+from amp.frontend.ema import EMA
 from amp.frontend.monitoring import monitor
 from amp.frontend.setup import initialize, prepare_optimizer, reset
 from amp.frontend.sharded import load_sharded, save_sharded
 from amp.frontend.training import last_step, master_params, scale_loss
 
 __all__ = [
+    "EMA",
     "clip_grad_norm_",
     "initialize",
     "last_step",

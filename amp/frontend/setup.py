@@ -18,7 +18,7 @@ from amp.distributed.groups import in_process_group
 from amp.frontend import checkpoint, late_optimizers
 from amp.optim.engine import known, rule_for
 from amp.optim.masters import weight_of
-from amp.optim.model_hooks import keeping_masters
+from amp.optim.model_hooks import attach_hooks, keeping_masters
 from amp.optim.prepared import behind_proxies, check_preparable, prepare
 from amp.policy import DESCRIPTIONS, Policy, PolicyError, checked_flag, defaults, resolve
 from amp.scaling import DEFAULT_CEILING, DynamicScale, LossScaler
@@ -171,6 +171,8 @@ def prepare_optimizer(optimizer: Optimizers, model: nn.Module) -> Optimizers:
 
     with torch.inference_mode(False):
         _prepare(inner, policy, models, _amp_state.verbosity)
+        for each in models:
+            attach_hooks(each)  # for weights that were frozen at first
         sharding.join([inner])
         for wrapper in ddp.wrappers_around(models):
             ddp.join(wrapper, inner)

@@ -28,12 +28,15 @@ class Slice(NamedTuple):
     offset: int
     like: Tensor
 
+    @property
+    def device(self) -> torch.device:
+        return self.blocks[self.which].device
+
     def tensor(self) -> Tensor:
         """It has a storage of its own, so it can be saved alone."""
         block, like = self.blocks[self.which], self.like
         memory = block.untyped_storage()[self.offset : self.offset + like.nbytes]
-        empty = torch.empty(0, dtype=like.dtype, device=block.device)
-        return empty.set_(memory, 0, like.shape, like.stride())
+        return block.new_empty(0, dtype=like.dtype).set_(memory, 0, like.shape, like.stride())
 
 
 def as_tensor(value: Slice | Tensor | None) -> Tensor | None:
@@ -44,7 +47,7 @@ class Arena:
     """A slice for each of `likes`, which are dense, and None for each None."""
 
     def __init__(self, likes: Sequence[Tensor | None], device: torch.device | None = None) -> None:
-        """The slices are on `device`, or else on those of their `likes`."""
+        """The slices are on `device`, or else on those of their `likes`. They keep their layout."""
         self._blocks: list[Tensor] = []
         self._handles: list[int] = []
         self._users: list[int] = []
@@ -58,7 +61,7 @@ class Arena:
             if devices[-1:] != [home] or sizes[-1] + like.nbytes > _BLOCK_BYTES:
                 sizes.append(0)
                 devices.append(home)
-            self.slices[index] = Slice(self._blocks, len(sizes) - 1, sizes[-1], like)
+            self.slices[index] = Slice(self._blocks, len(sizes) - 1, sizes[-1], like.detach())
             sizes[-1] += like.nbytes + -like.nbytes % _ALIGNMENT
         self._makers = [
             partial(torch.empty, size, dtype=torch.uint8, device=home)

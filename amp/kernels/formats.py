@@ -73,6 +73,12 @@ def _scramble(x: Tensor) -> Tensor:
     return _fold(x, 16)
 
 
+def blend(index: Tensor, signs: Tensor) -> Tensor:
+    """A number in [0.5, 1) that depends on an element's place and sign."""
+    mixed = _scramble(index.int() ^ (signs.int() << 31))
+    return _floats(mixed.bitwise_and_(0x7FFFFF).bitwise_or_(0x3F000000))
+
+
 class Stream(NamedTuple):
     """What the noise of a row is made from."""
 

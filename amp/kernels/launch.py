@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from amp.kernels import extensions, reference, validation
-from amp.kernels.arena import as_tensor
+from amp.kernels.arena import Slice, as_tensor
 from amp.kernels.op import Op
 from amp.torch_internals.tensors import ignoring_subclasses, local
 
@@ -76,7 +76,7 @@ def run_anywhere(
     left = list(compress(count(), map(is_not, first, repeat(None))))
     jobs = []
     while left:
-        if not isinstance(first[left[0]], Tensor):
+        if not isinstance(first[left[0]], Tensor | Slice):
             validation.check_row(op, lists, left[0])
         device = local(first[left[0]]).device
         runner = plan = None

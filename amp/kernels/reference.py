@@ -155,3 +155,10 @@ def read_weights(batch: Batch) -> None:
 def write_weights(batch: Batch) -> None:
     for part in batch.parts():
         part.store_weight(part.load(0))
+
+
+@bundled
+def average(batch: Batch, share: float) -> None:
+    for part in batch.parts():
+        before, weight = part.load(0), part.load_weight()
+        part.write(0, torch.where(weight == before, before, before + (weight - before) * share))

@@ -1,11 +1,11 @@
-"""The torch reference of csrc/ops/loss_scale.h and statistics.h."""
+"""The torch reference of csrc/ops/loss_scale.h, statistics.h and writes.h."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from amp.kernels.formats import sum_dtype
+from amp.kernels.formats import blend, sum_dtype
 from amp.kernels.reference import bundled
 from amp.kernels.reference_batch import Batch
 from amp.kernels.reference_parts import Row
@@ -76,3 +76,19 @@ def keep_finite(batch: Batch) -> None:
             kept = torch.where(part.spread(keeps), part.load(own), part.load(spare))
             part.write(own, kept)
             part.write(spare, kept)
+
+
+@bundled
+def fingerprint(batch: Batch) -> None:
+    for part in batch.parts():
+        value = part.load(0)
+        part.add_squares(value)
+        signs = (value.real if value.is_complex() else value).signbit()
+        part.add_squares(value * blend(part.indices(0), signs), slot=1)
+
+
+@bundled
+def copy_where(batch: Batch) -> None:
+    wanted = batch.own_rows("stats")[:, 0] != 0
+    for part in batch.parts():
+        part.write(1, torch.where(part.spread(wanted), part.load(0), part.load(1)))

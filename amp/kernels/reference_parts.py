@@ -119,8 +119,12 @@ class Row:
         else:
             target.copy_(self.unless_skipped(value.to(target.dtype), target))
 
+    def indices(self, column: int) -> Tensor:
+        """Each element's number within its row."""
+        return formats.memory_order(self.tensors[column], self._begin)
+
     def _make_noise(self, column: int) -> formats.Noise:
-        index = formats.memory_order(self.tensors[column], self._begin)
+        index = self.indices(column)
         if self._begin + index.numel() <= 2**32:
             return formats.Noise(index, formats.Stream(*map(self._spread, self.batch.streams)))
         stream = formats.Stream(*map(self._spread, self.batch.open_streams))
@@ -221,11 +225,10 @@ class Bundle(Row):
         copy_each(targets, views)
         self._gathered.pop(column, None)
 
-    def _make_noise(self, column: int) -> formats.Noise:
+    def indices(self, column: int) -> Tensor:
         starts = self._lengths.cumsum(0, dtype=torch.int32) - self._lengths
         index = torch.arange(self._size, dtype=torch.int32, device=self.batch.device)
-        index -= starts.index_select(0, self._owners)
-        return formats.Noise(index, formats.Stream(*map(self._spread, self.batch.streams)))
+        return index.sub_(starts.index_select(0, self._owners))
 
     def _add_squares(self, value: Tensor, sums: Tensor) -> None:
         if "sums" not in self.shared:

@@ -21,10 +21,13 @@ _NUMBERS = {
     table.HISTOGRAM: (),
     table.READ_WEIGHTS: (),
     table.WRITE_WEIGHTS: (),
+    table.AVERAGE: (0.25,),
     table.UPDATE_SCALE: _SCHEDULE,
     table.NOTE_PASS: (),
     table.COUNT_PASSES: (*_SCHEDULE, True, 3),
     table.KEEP_FINITE: (),
+    table.FINGERPRINT: (),
+    table.COPY_WHERE: (),
     table.ADAM: _AVERAGING,
     table.SGD: (*_AVERAGING[:5], 0.9, 0.1, False, False),
     table.ADAGRAD: (*_AVERAGING[:5], 1e-3, 0.0),
@@ -108,6 +111,8 @@ def _results(
     }
     if op is table.KEEP_FINITE:
         shared["stats"][::2] = torch.inf
+    if op is table.COPY_WHERE:
+        shared["stats"][::2] = 0
     if with_sums:
         shared["sums"] = filled(0, torch.float64, len(_ROWS), 2)
         shared["total"], shared["found_inf"] = filled(0, torch.float64), filled(0, torch.int32)

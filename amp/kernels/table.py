@@ -39,7 +39,8 @@ NOVOGRAD = describe(
     reference_updates.novograd, f"{_UPDATE} exp_avg* | exp_avg_sq* step*", _AVERAGING, "stats"
 )
 
-# The engine's own bookkeeping, which is not public.
+# These are not public.
+AVERAGE = describe(reference.average, "average* param companion?", "share")
 NOTE_PASS = describe(
     reference_guards.note_pass, "| found* overflow* bad_loss* loss? skip*? latest*?"
 )
@@ -53,3 +54,5 @@ KEEP_FINITE = describe(
     "mean* variance* spare_mean* spare_variance* | count* spare_count*",
     needs="stats",
 )
+FINGERPRINT = describe(reference_guards.fingerprint, "x")
+COPY_WHERE = describe(reference_guards.copy_where, "x out*", needs="stats")

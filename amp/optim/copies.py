@@ -8,7 +8,7 @@ from itertools import count
 
 from torch import Tensor
 
-from amp.optim.edits import differ, size_of
+from amp.kernels.prints import differ, fingerprints
 from amp.scaling import readback
 from amp.torch_internals.tensors import version_of
 
@@ -24,10 +24,10 @@ class Copies:
         return Copies, ()
 
     def watch(self, copy: Tensor) -> int:
-        """Its size is taken now and when it is dropped, since torch does not count every write."""
+        """It is fingerprinted now and when it is dropped: torch does not count every write."""
         key = next(self._keys)
         if not (self._warned or copy.is_meta or copy.is_inference()) and type(copy) is Tensor:
-            self.watched[key] = copy.detach(), version_of(copy), size_of(copy)
+            self.watched[key] = copy.detach(), version_of(copy), fingerprints([copy])[0]
             weakref.finalize(copy, self._dropped, key).atexit = False
         return key
 
@@ -38,9 +38,9 @@ class Copies:
         return list(held)
 
     def _dropped(self, key: int) -> None:
-        alias, version, size = self.watched.pop(key)
+        alias, version, before = self.watched.pop(key)
         if not (self._warned or readback.capturing(alias.device)):
-            changed = differ(size_of(alias), size) | (version_of(alias) != version)
+            changed = differ(fingerprints([alias]), [before]) | (version_of(alias) != version)
             self._readback.post([changed], self._report)
 
     def _report(self, written: Tensor | bool) -> None:

@@ -5,52 +5,61 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
+from operator import is_
 from typing import Any
+from weakref import WeakSet
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from amp import kernels
-from amp.kernels import extensions
+from amp.kernels import extensions, prints
 from amp.kernels.arena import as_tensor
-from amp.optim.master_gradients import MasterGradients, Place
+from amp.optim.master_gradients import MasterGradients, Place, is_odd
 from amp.optim.masters import Master, instances_in
+from amp.optim.table import ParamTable
 from amp.scaling import readback
 from amp.scaling.stamps import Stamp
-from amp.torch_internals.diagnostics import unseen_by_modes
 from amp.torch_internals.tensors import ignoring_subclasses, version_of
 
 
 class Gradient(Tensor):
     """A half gradient that its master has read, and that nobody has touched since.
 
-    torch does not count every write. So the first touch notes the gradient's size, by which a
-    change shows, and makes it a plain tensor again.
+    torch does not count every write. So the first touch of one takes the fingerprints of all of
+    its optimizer's, by which a change shows, and makes them plain tensors again.
     """
+
+    is_neg = ignoring_subclasses(Tensor.is_neg)  # the kernels ask, which is no touch
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         for grad in instances_in(cls, args, kwargs or {}):
-            grad.__class__ = Tensor
-            _size_when_touched[grad] = size_of(grad)
+            _touch(grad)
         if getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__get__":
             return args[0].detach()  # which shares the version counter
         return func(*args, **(kwargs or {}))
 
 
 extensions.PLAIN_TYPES.append(Gradient)
-_size_when_touched = WeakTensorKeyDictionary()
+_tables: WeakSet[ParamTable] = WeakSet()
+_when_touched = WeakTensorKeyDictionary()
 
 
-def size_of(grad: Tensor) -> Tensor:
-    """Zero only for zeros."""
-    with unseen_by_modes():
-        values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
-        dtype = torch.promote_types(values.dtype, torch.float32)
-        return torch.linalg.vector_norm(values, 1, dtype=dtype)
+def watch(table: ParamTable) -> None:
+    _tables.add(table)
+
+
+@ignoring_subclasses
+def _touch(grad: Tensor) -> None:
+    columns = (table.rows.gradients()[0] for table in list(_tables))
+    column = next((grads for grads in columns if any(map(is_, grads, repeat(grad)))), [grad])
+    watched: list[Any] = [each for each in column if type(each) is Gradient]
+    for each, before in zip(watched, prints.fingerprints(watched).unbind(), strict=True):
+        each.__class__, _when_touched[each] = Tensor, before
 
 
 @ignoring_subclasses
@@ -70,7 +79,7 @@ def is_as_read(master: Master) -> bool:
 
 
 def _was_read(master: Master, grad: Tensor) -> bool:
-    return master.grad_seen is not None and (type(grad) is not Tensor or grad in _size_when_touched)
+    return master.grad_seen is not None and (type(grad) is not Tensor or grad in _when_touched)
 
 
 class Edits:
@@ -94,45 +103,49 @@ class Edits:
         self, sums: MasterGradients, rows: Sequence[int], in_pile: bool, overflow: Tensor
     ) -> list[int]:
         """Clear the sums under zeroed gradients. Returns the rows of a plain backward."""
-        halves = sums.table.rows.gradients()[0]
-        totals, lean, unread, edits = sums.column(halves), sums.place is Place.HALF, [], []
-        for row in rows:
-            master, grad = sums.table.masters[row], halves[row]
+        halves, lean = sums.table.rows.gradients()[0], sums.place is Place.HALF
+        totals, masters = sums.column(halves), sums.table.masters
+        now = prints.fingerprints([halves[row] for row in rows])
+        is_zero = now[:, 0] == 0
+        known_zero = is_zero.tolist() if readback.is_free_to_read(now) else [False] * len(rows)
+        # What each should be compared with: itself, where an edit does not matter.
+        for_edits, for_sums, unlike = list(now.unbind()), list(now.unbind()), now.new_full([2], -1)
+        cleared: list[Any] = [None] * len(rows)
+        unread = []
+        for place, row in enumerate(rows):
+            master, grad = masters[row], halves[row]
             was_read, as_read = _was_read(master, grad), is_as_read(master)
             has_sum = totals[row] is not None and (master.grad_seen is not None or not lean)
             if has_sum or (was_read and master.grad_scaled):
-                size = size_of(grad)
-                differs = not as_read or differ(size, _size_when_touched.get(grad, size))
-                if has_sum and not lean:
-                    _zero_if((size == 0) & differs, as_tensor(totals[row]))
-                edits.append((size != 0) & differs)
-                if has_sum and not in_pile:  # an edit has no effect, but an inf or NaN must skip
-                    overflow |= (differs & ~size.isfinite()).to(overflow.device)
-                mark_read(master, scaled=master.grad_scaled and not _is_known_zero(size))
-            elif was_read and (as_read or _is_known_zero(size_of(grad))):
+                for_edits[place] = _when_touched.get(grad, for_edits[place]) if as_read else unlike
+                if has_sum:
+                    for_sums[place], cleared[place] = for_edits[place], totals[row]
+                mark_read(master, scaled=master.grad_scaled and not known_zero[place])
+            elif was_read and (as_read or known_zero[place]):
                 mark_read(master, scaled=False)
             else:
                 unread.append(row)
-        if edits and not in_pile:
-            self._warning.text = _EDITED.format("it is still scaled" if lean else "to no effect")
-            edited = torch.stack([flag.to(edits[0].device) for flag in edits])
-            self._readback.post([edited], self._warning)
-        return [] if in_pile else unread
+        differs = prints.differ(now, for_sums)
+        if not lean:
+            _zero_where(is_zero & differs, [halves[row] for row in rows], cleared)
+        if in_pile:
+            return []
+        # An edit has no effect, but an inf or NaN must skip.
+        overflow |= (differs & ~now[:, 0].isfinite()).any().to(overflow.device)
+        self._warning.text = _EDITED.format("it is still scaled" if lean else "to no effect")
+        self._readback.post([prints.differ(now, for_edits) & ~is_zero], self._warning)
+        return unread
 
 
-def differ(size: Tensor, before: Tensor) -> Tensor:
-    return ~torch.isclose(size, before, 0, 0, equal_nan=True)
-
-
-def _is_known_zero(size: Tensor) -> bool:
-    return readback.is_free_to_read(size) and not size
-
-
-def _zero_if(condition: Tensor, total: Any) -> None:
-    if not (readback.is_free_to_read(condition) or total.is_sparse):
-        total.detach().masked_fill_(condition, 0)
-    elif condition:
-        total.detach().zero_()
+def _zero_where(flags: Tensor, zeros: list[Any], totals: list[Any]) -> None:
+    """Where a flag is set, that row of `zeros` holds nothing else."""
+    for row, total in enumerate(totals):
+        if total is not None and (is_odd(total) or is_odd(zeros[row])):
+            if flags[row]:
+                as_tensor(total).detach().zero_()  # type: ignore[union-attr]
+            totals[row] = None
+    sources = [None if total is None else zero for zero, total in zip(zeros, totals, strict=True)]
+    prints.copy_where(flags, sources, totals)
 
 
 _EDITED = (

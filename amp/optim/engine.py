@@ -256,6 +256,8 @@ class Engine(ApexNames):
     def measure(self, alone: bool = False) -> tuple[Tensor, Tensor]:
         """The squared norm of the gradients and the overflow flag: of all ranks, or `alone`."""
         gradients = self._settled()
+        if gradients.is_spoiled:
+            self._warn_of_doubtful_gradients()
         if gradients.clip is not None:
             gradients.clip_now()
         gradients.measure()
@@ -322,7 +324,9 @@ class Engine(ApexNames):
         gradients.settle()
         optimizer, work = self._optimizer(), self._judge_and_update
         if has_step_hooks(optimizer):
-            work = torch.optim.Optimizer.profile_hook_step(work)
+            if gradients.lean:  # or a hook would edit gradients that are still scaled
+                gradients.expose_masters()
+            work = torch.optim.Optimizer.profile_hook_step(self._after_hooks)
         try:
             result = work(optimizer, *args, **kwargs)
             self._finish()
@@ -350,6 +354,10 @@ class Engine(ApexNames):
             return self.step(*args, **kwargs)
         finally:
             self.refresh().begin(outer.again())
+
+    def _after_hooks(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        self.refresh().settle()
+        return self._judge_and_update(optimizer, *args, **kwargs)
 
     def _judge_and_update(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         fuses = self.fuses and not (args or kwargs or self._gradients.table.has_duplicates)

@@ -17,7 +17,7 @@ from amp import kernels
 from amp.kernels import table as ops
 from amp.kernels.apply import present
 from amp.kernels.reference import plus
-from amp.optim.edits import Edits, Gradient, mark_read
+from amp.optim.edits import Edits, Gradient, mark_read, watch
 from amp.optim.master_gradients import MasterGradients, Place, is_odd, true_sum
 from amp.optim.table import ParamTable
 from amp.scaling import LossScaler
@@ -105,6 +105,7 @@ class Gradients:
         self._wide_sums: dict[int, Tensor] = {}  # behind the half gradients that have no master
         for master in self.table.masters:
             master.owners.add(self)
+        watch(self.table)
 
     def replace_table(self, build: Callable[[], ParamTable]) -> None:
         """Between passes. The masters carry their gradients over."""
@@ -430,7 +431,7 @@ class Gradients:
         grads, _, odd = ([], [], []) if only_sums else table.rows.gradients()
         grads[: table.mastered] = column = sums.column(grads)
         shared: dict[str, Any] = {"total": ledger.total, "found_inf": ledger.overflow}
-        if self.phase is not Phase.MEASURED or sums.place is Place.EXPOSED or not table.mastered:
+        if self.phase is not Phase.MEASURED or sums.place is not Place.HIDDEN:
             own = ledger.start_sums() | shared
             if table.mastered:
                 table.launch(ops.SCALE, [column, None, None], (1, 0), scale=sums.scale, **own)

@@ -16,7 +16,7 @@ from amp.kernels.apply import present, rows_without
 from amp.kernels.arena import Arena, as_tensor
 from amp.kernels.formats import HALF_DTYPES
 from amp.kernels.reference import plus
-from amp.optim.masters import Master, real_gradients, set_real_gradients
+from amp.optim.masters import Master, laid_out_like, real_gradients, set_real_gradients
 from amp.optim.table import ParamTable
 from amp.scaling.ledger import Ledger
 from amp.torch_internals.tensors import ignoring_subclasses
@@ -35,10 +35,10 @@ class MasterGradients:
     def __init__(self, table: ParamTable, lean: bool) -> None:
         """If it is `lean`, the first gradients of a step stay where they are."""
         self.table, self._lean = table, lean
-        self.place = Place.NOWHERE
+        self._params = table.params[: table.mastered]
+        self.place = Place.EXPOSED if present(real_gradients(self._params)) else Place.NOWHERE
         self.scale: Tensor | None = None
         self._hidden: list[Any] = []
-        self._params = table.params[: table.mastered]
         self._arena = Arena([None] * table.mastered)
 
     def column(self, halves: list[Any]) -> list[Any]:
@@ -53,12 +53,17 @@ class MasterGradients:
         self, grads: list[Any], odd: list[int], scale: Tensor | None, ledger: Ledger | None = None
     ) -> bool:
         """Add `grads / scale`. Says whether the `ledger` now has the squares of all the sums."""
+        is_first = self.place is Place.NOWHERE and not odd
+        if is_first and self._lean:  # they stay within reach, so the step measures them
+            found = ledger and ledger.found
+            self.table.launch(ops.SCALE, [grads, None, None], (1, 0), scale=scale, found_inf=found)
+            self.place, self.scale = Place.HALF, scale
+            return False
         shared = {} if ledger is None else ledger.start_sums()
-        if self.place is Place.NOWHERE and not odd:
-            sums = None if self._lean else self._room_for(grads, None)
+        if is_first:
+            self._hidden = sums = self._room_for(grads, None)
             self.table.launch(ops.SCALE, [grads, sums, None], (1, 0), scale=scale, **shared)
-            self._hidden, self.scale = sums or [], scale if self._lean else None
-            self.place = Place.HALF if self._lean else Place.HIDDEN
+            self.place = Place.HIDDEN
             return True
         whole = self._add_odd(grads, odd, scale, ledger)
         earlier = self.column(grads)
@@ -123,16 +128,14 @@ class MasterGradients:
                 self.table.launch(ops.SCALE, [grads, sums, None], (1, 0), scale=scale)
                 self._put(sums)
 
+    @torch.inference_mode(False)
     def expose(self, halves: list[Any]) -> None:
         self.widen(halves)
         hidden, self.place = self.place is Place.HIDDEN, Place.EXPOSED
         if hidden:
             sums = list(map(as_tensor, self._hidden))
             self._hidden = []
-            self._put([s if s is None else s.to(m.stored.device) for s, m in self._each(sums)])
-
-    def _each(self, column: list[Any]) -> zip[tuple[Any, Master]]:
-        return zip(column, self.table.masters, strict=True)
+            self._put(list(map(_fitted, sums, self.table.masters)))
 
     def drop(self, rows: Collection[int]) -> None:
         if self.place in (Place.HIDDEN, Place.EXPOSED):
@@ -147,6 +150,13 @@ class MasterGradients:
             self._put([None] * len(self._params))
         self._hidden, self.place, self.scale = [], Place.NOWHERE, None
         self._arena.release(keep=not self._lean)
+
+
+def _fitted(total: Tensor | None, master: Master) -> Tensor | None:
+    """The master may have moved, or been resized, since."""
+    if total is None or total.shape != master.stored.shape:
+        return None
+    return laid_out_like(master.stored, total)
 
 
 def is_odd(grad: object) -> bool:

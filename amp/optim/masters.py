@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -12,17 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from amp.kernels import extensions, multi_tensor_apply, table
+from amp.kernels import extensions, multi_tensor_apply, prints, table
 from amp.kernels.apply import Launcher
-from amp.kernels.formats import HALF_DTYPES, sum_dtype
+from amp.kernels.formats import HALF_DTYPES
 from amp.scaling import readback
-from amp.torch_internals.tensors import ignoring_subclasses, version_of
+from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, version_of
 
 MasterKind = Literal["full", "compact"] | None
 
 # By the id of a weight or of its fp32 value. Models and optimizers own the masters, and a master
 # owns both tensors, so an id here is never stale and nothing is kept alive.
 _index: WeakValueDictionary[int, Master] = WeakValueDictionary()
+
+_late = readback.Readback()
 
 # torch's own attributes, from under those of MasterParameter.
 _REAL_GRAD: Any = Tensor.grad
@@ -39,6 +42,7 @@ class Master:
     # counter, and notices nothing. csrc/python/rows.h reads these fields.
     __slots__ = (
         *("__weakref__", "weight", "param", "stored", "companion", "owners", "loan"),
+        "may_be_kept",
         *("stored_seen", "weight_seen", "weight_agreed", "grad_seen", "grad_scaled"),
     )
 
@@ -70,8 +74,8 @@ class Master:
         self.weight, self.param, self.companion = state
         self.stored = self.param if self.compact else self.param.detach()
         self.owners: WeakSet[Any] = WeakSet()  # the optimizers' gradients that it is part of
-        self.loan: Tensor | None = None
-        self.grad_seen, self.grad_scaled = None, False
+        self.loan: Any = None
+        self.grad_seen, self.grad_scaled, self.may_be_kept = None, False, False
         if not self.compact:
             self.param.__class__ = MasterParameter
             if self.param.requires_grad:
@@ -89,14 +93,22 @@ class Master:
         return version_of(self.weight) != self.weight_seen
 
     @property
+    def weight_is_as_agreed(self) -> bool:
+        return version_of(self.weight) in (self.weight_seen, self.weight_agreed)
+
+    @property
+    def was_written(self) -> bool:
+        return version_of(self.stored) != self.stored_seen
+
+    @property
     def may_be_written(self) -> bool:
-        return version_of(self.stored) != self.stored_seen or self.loan is not None
+        return self.was_written or self.loan is not None
 
     def value(self) -> Tensor:
         """The current fp32 value. That of a full master shares its memory, and may be written."""
         self.follow_weight()
         if not self.compact:
-            self.lend()
+            lend([self], may_be_kept=True)
             return self.stored.detach()
         if self.weight.dtype != torch.bfloat16:  # the model was converted since
             return self.weight.detach().float()
@@ -110,13 +122,6 @@ class Master:
         value = value.detach().to(self.weight.device, torch.float32)
         multi_tensor_apply(table.WRITE_WEIGHTS, [[value], [self.stored], [self.companion]])
         self.mark_set()
-
-    def lend(self) -> None:
-        """Before someone may write the master. torch does not count every write, so the `loan`
-        keeps sums of both copies, which show by value which of them was written.
-        """
-        reconcile([self])
-        self.loan = self._sums()
 
     def follow_weight(self) -> None:
         """Catch up with `model.to(...)`."""
@@ -145,44 +150,57 @@ class Master:
         self.stored_seen, self.loan = version_of(self.stored), None
         self.weight_seen = self.weight_agreed = version_of(self.weight)
 
-    def _sums(self) -> Tensor:
-        """As bits, so that NaN equals itself."""
-        sums = self.stored.new_empty(2, 2, dtype=sum_dtype(self.stored.device))
-        lists: list[Any] = [[self.stored, self.weight], None, None]
-        Launcher(sums.device)(table.SCALE, lists, (1, 0), sums=sums)
-        return sums.view(torch.int32)
 
-    def _is_ahead(self) -> Tensor | bool:
-        """Whether the master was written, and the weight was not."""
-        if version_of(self.weight) not in (self.weight_seen, self.weight_agreed):
-            return False
-        counted = version_of(self.stored) != self.stored_seen
-        if self.loan is None:
-            return counted
-        master_differs, weight_differs = (self._sums() != self.loan).any(1)
-        ahead = (master_differs | counted) & ~weight_differs
-        return bool(ahead) if readback.is_free_to_read(ahead) else ahead
+def lend(masters: Sequence[Master], may_be_kept: bool = False) -> None:
+    """Before someone may write these full masters. torch does not count every write, so the `loan`
+    is the weight's fingerprint: for as long as that holds, the master is the later of the two.
+
+    Memory that `may_be_kept` can be written at any time, and not only at once.
+    """
+    if masters:
+        reconcile(masters)
+        loans = prints.fingerprints([master.weight for master in masters]).unbind()
+        for master, loan in zip(masters, loans, strict=True):
+            master.loan, master.may_be_kept = loan, may_be_kept
 
 
 def reconcile(masters: Sequence[Master]) -> bool:
     """Make full masters and their weights agree, and say whether torch saw a master written."""
-    written = [m for m in masters if version_of(m.stored) != m.stored_seen]
-    ahead: list[Master] = []
-    others: list[Master] = []
+    written = [master for master in masters if master.was_written]
     for master in masters:
         master.follow_weight()
-        if isinstance(is_ahead := master._is_ahead(), Tensor):
-            weight = master.weight.data
-            weight.copy_(torch.where(is_ahead, master.stored.to(weight.dtype), weight))
-        (ahead if is_ahead is True else others).append(master)
-    _copy(table.WRITE_WEIGHTS, ahead)
-    _copy(table.READ_WEIGHTS, others)
+    _copy(table.WRITE_WEIGHTS, [m for m in written if m.loan is None and m.weight_is_as_agreed])
+    _end_loans([master for master in masters if master.loan is not None])
+    _copy(table.READ_WEIGHTS, masters)
     increment_version([master.weight for master in written])
     for master in written:
         master.mark_set()
     for master in masters:
         master.weight_agreed, master.loan = version_of(master.weight), None
     return bool(written)
+
+
+def _end_loans(masters: Sequence[Master]) -> None:
+    if not masters:
+        return
+    weights = [master.weight for master in masters]
+    now = prints.fingerprints(weights)
+    changed = prints.differ(now, [master.loan for master in masters])
+    if rows := [row for row, m in enumerate(masters) if m.may_be_kept and m.was_written]:
+        rounded = [masters[row].stored.to(weights[row].dtype) for row in rows]
+        disagree = prints.differ(prints.fingerprints(rounded), [now[row] for row in rows])
+        _late.post([changed, disagree], partial(_warn_if_both_were_written, rows))
+    sources = [master.stored if master.weight_is_as_agreed else None for master in masters]
+    prints.copy_where(~changed, sources, weights)
+
+
+def _warn_if_both_were_written(rows: list[int], changed: Tensor, disagree: Tensor) -> None:
+    if (changed[rows] & disagree).any():
+        warnings.warn(
+            "A weight was written to, and so was its master, through .data or model.state_dict(). "
+            "amp cannot tell which came last, and keeps the weight's value. Write to one of them.",
+            stacklevel=2,
+        )
 
 
 def publish(masters: Sequence[Master]) -> None:
@@ -223,6 +241,8 @@ class MasterParameter(nn.Parameter):
     def grad(self) -> None:
         self.grad = None
 
+    _grad = grad
+
     @property
     def data(self) -> Tensor:
         """Shares the version counter, where torch's has one of its own."""
@@ -234,6 +254,8 @@ class MasterParameter(nn.Parameter):
 
     def detach(self) -> Tensor:
         alias = super().detach()
+        if torch.compiler.is_compiling():
+            return alias
         if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:  # which demands this class
             alias.__class__ = MasterParameter
         return alias
@@ -243,11 +265,13 @@ class MasterParameter(nn.Parameter):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # compiled code counts its writes
+            with UNWATCHED():
+                return func(*args, **kwargs)
         params = list(instances_in(cls, args, kwargs))
         targets = (args[:1], {}) if _may_write(func) else ((), {"out": kwargs.get("out")})
         lent = list(filter(None, map(master_of, instances_in(cls, *targets))))
-        for master in lent:
-            master.lend()
+        lend(lent, may_be_kept=getattr(func, "__name__", "") in _ESCAPES)
         try:
             for param in params:  # so that other subclasses among the arguments get their turn
                 param.__class__ = nn.Parameter
@@ -261,7 +285,7 @@ class MasterParameter(nn.Parameter):
 
 extensions.PLAIN_TYPES.append(MasterParameter)
 
-_ESCAPES = ("detach", "data_ptr", "untyped_storage", "storage", "numpy", "__setitem__")
+_ESCAPES = ("detach", "data_ptr", "untyped_storage", "storage", "numpy")
 
 
 def _may_write(func: Any) -> bool:
@@ -270,7 +294,7 @@ def _may_write(func: Any) -> bool:
     if name == "__set__":
         return func.__self__ is _REAL_DATA
     in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-    return name in _ESCAPES or (in_place and name != "requires_grad_")
+    return name in (*_ESCAPES, "__setitem__") or (in_place and name != "requires_grad_")
 
 
 def instances_in(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:

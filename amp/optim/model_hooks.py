@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from amp.kernels.formats import HALF_DTYPES
 from amp.kernels.rows import Rows, rows_of
 from amp.optim.copies import Copies
-from amp.optim.masters import Master, MasterKind, ensure_master, master_of, needs_master, reconcile
+from amp.optim.masters import (
+    Master,
+    MasterKind,
+    ensure_master,
+    lend,
+    master_of,
+    needs_master,
+    reconcile,
+)
 from amp.torch_internals.casting import settle_hook_order
 from amp.torch_internals.optimizers import find_hook, is_ordinary_forward
 from amp.torch_internals.tensors import is_sharded
@@ -30,14 +38,20 @@ class Fp32State:
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
         if self.copies is not None:
             self._given = self.copies.check(self._given)
+        full, copied = [], []
         for name, tensor in _own_tensors(module):
             saved = state.get(prefix + name)
             # With keep_vars=True the caller wants the tensor itself.
             if tensor.dtype in HALF_DTYPES and isinstance(saved, Tensor) and saved is not tensor:
-                master = master_of(tensor)
-                state[prefix + name] = value = saved.float() if master is None else master.value()
-                if self.copies is not None and (master is None or master.compact):
-                    self._given.append(self.copies.watch(value))
+                if (master := master_of(tensor)) is not None and not master.compact:
+                    full.append((prefix + name, master))
+                else:
+                    copied.append(saved.float() if master is None else master.value())
+                    state[prefix + name] = copied[-1]
+        lend([master for _, master in full], may_be_kept=True)
+        state.update((key, master.stored.detach()) for key, master in full)
+        if self.copies is not None:
+            self._given += map(self.copies.watch, copied)
 
     def before_load(
         self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
@@ -70,11 +84,14 @@ class AdoptWrites:
 
     def __call__(self, module: nn.Module, args: Any) -> None:
         if is_ordinary_forward(module):
-            if self._rows is None:
-                weights = [master.weight for master in self.masters]
-                self._rows = rows_of(weights, weights, self.masters, len(weights))
-            if written := self._rows.written():
-                reconcile(written)
+            self.now()
+
+    def now(self) -> None:
+        if self._rows is None:
+            weights = [master.weight for master in self.masters]
+            self._rows = rows_of(weights, weights, self.masters, len(weights))
+        if written := self._rows.written():
+            reconcile(written)
 
 
 @contextmanager

@@ -97,7 +97,7 @@ class Rule:
     ) -> list[list[Tensor]] | None:
         """One list per name, made on first use. None if that use is a skipped step."""
         try:
-            return list(map(list, map(map, map(itemgetter, names), repeat(batch.states))))
+            return [list(map(itemgetter(name), batch.states)) for name in names]
         except (KeyError, TypeError):
             if batch.known_to_skip():
                 return None

@@ -75,9 +75,14 @@ class Ledger:
             self.sums = memory[end:].view(wide).view(-1, 2)
             self.master_sums, self.other_sums = self.sums.tensor_split([mastered])
             rows = memory[_ACCOUNTS:end].view(-1, 4)
-            self.flags = rows[:, :2]  # the first two fields of each account
+            self._flags = rows[:, :2]
             self._room = [Account(r[0], r[1], r[2], r[3].view(torch.float32)) for r in rows]
         self.accounts = dict(zip(self.accounts, self._room, strict=False))
+
+    @property
+    def flags(self) -> Tensor:
+        """The first two fields of each account."""
+        return self._flags[: len(self.accounts)]
 
     def _open(self, scaler: LossScaler) -> Account:
         if len(self.accounts) == len(self._room):

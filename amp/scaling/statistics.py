@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import compress, repeat
-from operator import attrgetter, is_not, itemgetter
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ class StatisticsGuard:
     def __init__(self, layers: Sequence[nn.Module] = ()) -> None:
         self.layers = list(layers)
         self._checked_since_step = False
+        self._buffers: list[Any] = []
+        self._columns: Any = None
         self._kinds: list[Any] | None = None
         self._spares: list[list[Tensor]] = []
 
@@ -60,11 +62,12 @@ class StatisticsGuard:
 
     def check(self) -> None:
         """Remember the statistics of each layer if they are finite, else restore them."""
-        found = list(map(_statistics, map(buffers_of, self.layers)))
-        tracked = map(all, map(map, repeat(is_not), found, repeat((None, None, None))))
-        means, variances, counts = list(zip(*compress(found, tracked), strict=True)) or [()] * 3
+        buffers = list(chain.from_iterable(map(dict.values, map(buffers_of, self.layers))))
+        if self._columns is None or list(map(id, buffers)) != list(map(id, self._buffers)):
+            self._buffers, self._columns = buffers, _statistics_of(self.layers)
+        means, variances, counts = self._columns
         if (kinds := list(map(_kind, means))) != self._kinds:
-            self._start([means, variances, counts])
+            self._start(self._columns)
             self._kinds = kinds
         elif means:  # a mean and a variance are both finite if their sum is
             self._launch(ops.SCALE, [means, None, variances], (1, 0), sums=self._sums)
@@ -79,5 +82,20 @@ class StatisticsGuard:
         self._launch = Launcher(device)
 
 
-_statistics = itemgetter("running_mean", "running_var", "num_batches_tracked")
+def _statistics_of(layers: Sequence[Any]) -> list[list[Tensor]]:
+    """Means, variances and counts. Those that several layers share come once."""
+    columns: list[list[Tensor]] = [[], [], []]
+    seen: set[int] = set()
+    for layer in layers:
+        mean, variance, count = layer.running_mean, layer.running_var, layer.num_batches_tracked
+        if mean is None or variance is None or seen & {id(mean), id(variance)}:
+            continue
+        if count is None or id(count) in seen:
+            count = mean.new_zeros([], dtype=torch.int64)
+        for column, tensor in zip(columns, (mean, variance, count), strict=True):
+            column.append(tensor)
+            seen.add(id(tensor))
+    return columns
+
+
 _kind = attrgetter("shape", "dtype", "device")

@@ -6,4 +6,5 @@
 #include "loss_scale.h"
 #include "optimizers.h"
 #include "statistics.h"
+#include "writes.h"
 #include "weights.h"

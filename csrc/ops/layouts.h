@@ -56,6 +56,11 @@ struct Common<Scale>
               Layout<kF16, kF32>, Layout<kBF16, kF32>,
               Layout<kF32, kF32, kF32>, Layout<kF16, kF32, kF32>, Layout<kBF16, kF32, kF32>> {};
 
+// average, param, companion
+template <>
+struct Common<Average> : Layouts<Layout<kF32, kF32>, Layout<kF32, kF32, kF16>,
+                                 Layout<kF32, kF32, kBF16>, Layout<kF32, kBF16, kI16>> {};
+
 // grad, param, companion, then the optimizer's state in fp32 or in bf16.
 template <template <DType, DType, DType, DType> class With>
 using Updates = Layouts<With<kF32, kF32, kNone, kF32>,                               // O0, O1

@@ -10,7 +10,7 @@
 
 namespace amp::AMP_TARGET {
 
-// Column 0 is the gradient in an update, and the fp32 value in the two ops below.
+// Column 0 is the gradient in an update, and the fp32 value in the ops below.
 constexpr int kParam = 1, kCompanion = 2;
 
 template <class Cursor>
@@ -77,6 +77,22 @@ struct WriteWeights : NoRowWork {
   template <class Cursor>
   AMP_INLINE void operator()(Cursor& at) const {
     store_weight(at, at.load(0), noise);
+  }
+};
+
+// Moves a running average a share of the way to the weight.
+struct Average : NoRowWork {
+  static constexpr Signature signature() { return {3, 3, 0b011, 0b111, 0b001, 0b100}; }
+
+  float share;
+
+  AMP_INLINE Average(const Launch& launch, const Row&, int64_t) : share(float(launch.numbers[0])) {}
+
+  template <class Cursor>
+  AMP_INLINE void operator()(Cursor& at) const {
+    const Floats average = at.load(0), weight = load_weight(at);
+    // A mask of -inf must not become NaN.
+    at.store(0, weight == average ? average : average + (weight - average) * share);
   }
 };
 

@@ -196,6 +196,13 @@ class Rows {
     return py::cast(found);
   }
 
+  // For the garbage collector: a hook on a weight may lead back to the owner of these rows.
+  int traverse(visitproc visit, void* arg) const {
+    for (const py::tuple* held : {&weights_, &params_, &masters_, &frozen_}) Py_VISIT(held->ptr());
+    for (const py::tuple& group : groups_) Py_VISIT(group.ptr());
+    return 0;
+  }
+
  private:
   py::handle item(py::handle sequence, size_t r) const {
     PyObject** items = PySequence_Fast_ITEMS(sequence.ptr());
@@ -303,10 +310,20 @@ inline py::bytes trainable(const py::list& models) {
   return {reinterpret_cast<const char*>(found.data()), found.size() * sizeof(PyObject*)};
 }
 
+inline void make_collectable(PyHeapTypeObject* heap) {
+  heap->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
+  heap->ht_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    auto* instance = reinterpret_cast<py::detail::instance*>(self);
+    if (!instance->simple_layout || !instance->simple_holder_constructed) return 0;
+    return static_cast<const Rows*>(instance->simple_value_holder[0])->traverse(visit, arg);
+  };
+}
+
 inline void bind_rows(py::module_& module) {
   module.def("overlapping", overlapping);
   module.def("trainable", trainable);
-  py::class_<Rows>(module, "Rows", py::module_local())
+  py::class_<Rows>(module, "Rows", py::module_local(), py::custom_type_setup(make_collectable))
       .def(py::init<const TensorReader&, py::object, const py::list&, const py::list&,
                     const py::list&, size_t>(),
            py::keep_alive<1, 2>())

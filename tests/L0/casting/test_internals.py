@@ -93,8 +93,14 @@ def test_attention_kernels():
         assert not internals.picks_flash_attention(q, k, v)
 
 
-def test_onednn_answers(half):
-    assert type(internals.onednn_accepts(half)) is bool
+def test_onednn_answers_as_it_acts(half):
+    try:
+        weight = torch.ones(2, 2, dtype=half)
+        torch._C._nn.mkldnn_linear(weight.to_mkldnn(), weight.to_mkldnn())
+    except RuntimeError:
+        assert not internals.onednn_accepts(half)
+    else:
+        assert internals.onednn_accepts(half)
 
 
 @pytest.mark.parametrize(

@@ -207,6 +207,7 @@ class Program(RuleBasedStateMachine):
           bad=rarely, delay_unscale=rarely, delay_overflow_check=rarely)  # fmt: skip
     def backward(self, reach, x, named, bad, **options):
         x = x + torch.tensor([torch.inf if bad else 0, 0, 0, 0])
+        bad |= len(named) > 1 and any(self.may_skip)  # the optimizers of a block skip together
         named = [self.optimizers[index % self.count] for index in sorted(named)]
         self.door.backward(self.loss(self.model, reach, x), named, self.run, **options)
         self.loss(self.plain, reach, x).backward()

@@ -55,7 +55,8 @@ def test_only_gradients_within_the_users_reach_are_read_again(level, settings, p
     passes.clear()
     backward(model(torch.ones(SIZE)), optimizer)
     optimizer.step()
-    assert len(passes) == (2 if level == "O1" else 1)
+    has_own_copy = level == "O2" and settings.get("materialize_master_grads", True)
+    assert len(passes) == (1 if has_own_copy else 2)
 
 
 EDITS = {

@@ -118,3 +118,32 @@ def test_torch_ops_of_a_step(recipe, norms, as_on_a_gpu, device, monkeypatch):
     with OpsOfAmp() as seen:
         step()
     assert 0 < len(seen.ops) <= 6, seen.ops
+
+
+def test_a_weight_of_one_element_is_like_any_other():
+    model = Many(12)
+    model.weights = nn.ParameterList(torch.randn(1) for _ in range(12))
+    step = steady_step("O2", model)
+    with OpsOfAmp() as seen:
+        step()
+    assert len(seen.ops) <= 6
+
+
+@pytest.mark.parametrize("idiom", ["zero_grad", "norms", "state_dict"])
+def test_looking_at_every_tensor_launches_nothing_for_each(idiom, monkeypatch):
+    monkeypatch.setattr(host, "is_host", lambda device: False)
+    counts = []
+    for size in (3, 30):
+        model = Many(size)
+        look = {
+            "zero_grad": lambda m: m.zero_grad(set_to_none=False),
+            "norms": lambda m: [p.grad is None or p.grad.norm() for p in m.parameters()],
+            "state_dict": nn.Module.state_dict,
+        }[idiom]
+        step = steady_step("O2", model)
+        with OpsOfAmp() as seen:
+            look(model)
+            step()
+        views = ("aten.detach", "aten.select", "aten.zero_", "aten.linalg_vector_norm")
+        counts.append(sum(not op.startswith(views) for op in seen.ops))
+    assert counts[0] == counts[1]
