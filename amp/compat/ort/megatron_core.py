@@ -31,7 +31,8 @@ _FOLDED_IN = (
 class MegatronCoreModifier(FP16OptimizerModifier):
     """Unscaling, the overflow check, the norm and clipping.
 
-    Megatron chooses the gradients that count in the norm, and the group that it spans.
+    Megatron chooses the gradients that count in the norm, and the group that it spans. From 0.19
+    on it clips some named parts of a model, its "grad norm groups", by norms of their own.
     """
 
     library = "megatron"
@@ -44,7 +45,6 @@ class MegatronCoreModifier(FP16OptimizerModifier):
         "config",
         "is_stub_optimizer",
         "get_parameters",
-        "get_main_grads_for_grad_norm",
         "get_grad_stats_parallel_group",
     )
 
@@ -66,6 +66,12 @@ class MegatronCoreModifier(FP16OptimizerModifier):
         for name in _FOLDED_IN if "prepare_grads" in self.targets() else ():
             if problem := self.mismatch(name, [""]):
                 return problem
+        if not (self._has_parts or hasattr(self.optimizer, "get_main_grads_for_grad_norm")):
+            return "it has neither get_grads_for_grad_norm nor get_main_grads_for_grad_norm"
+        if self._has_parts and (
+            problem := self.mismatch("has_grad_norm_group", ["grad_norm_group"])
+        ):
+            return problem
         if any(is_sharded(p) or hasattr(p, "__fsdp_param__") for p in self._params()):
             return "its parameters are sharded by FSDP"
         if self._given is not None:
@@ -75,6 +81,9 @@ class MegatronCoreModifier(FP16OptimizerModifier):
                     f"Megatron's tensor-parallel group has ranks {sorted(own)}, and that of "
                     "get_tensor_model_parallel_group has others"
                 )
+            clips_indexer = getattr(self.optimizer.config, "dsa_indexer_clip_grad", None)
+            if len(own) == 1 and clips_indexer is not None:
+                return "its norms for dsa_indexer_clip_grad would not span the group that you gave"
         return None
 
     # ---- unscaling ----
@@ -136,12 +145,31 @@ class MegatronCoreModifier(FP16OptimizerModifier):
         return self.norm_of(self.counted_grads())
 
     def clip_grad_norm(self, clip_grad: float) -> float:
-        norm = self.get_grad_norm()
-        shrink(self._grads(self._params()), norm, clip_grad)
+        norm, params = self.get_grad_norm(), self._params()
+        if not self._has_parts:
+            shrink(self._grads(params), norm, clip_grad)
+            return norm
+        optimizer = self.optimizer
+        optimizer.grad_norms_by_group = norms = {}
+        if clip_grad > 0:
+            names = sys.modules["megatron.core.optimizer.optimizer"].SEPARATE_GRAD_NORM_GROUPS
+            # Under the same conditions as Megatron, since other ranks may run its collectives.
+            for part in filter(optimizer.has_grad_norm_group, names if params else ()):
+                norms[part] = self.norm_of(self.counted_grads(part))
+            for part, own_norm in {None: norm, **norms}.items():
+                members = [p for p in params if getattr(p, "grad_norm_group", None) == part]
+                shrink(self._grads(members), own_norm, clip_grad)
         return norm
 
-    def counted_grads(self) -> list[Tensor]:
-        grads = self.optimizer.get_main_grads_for_grad_norm()
+    @property
+    def _has_parts(self) -> bool:
+        return hasattr(self.optimizer, "get_grads_for_grad_norm")
+
+    def counted_grads(self, part: str | None = None) -> list[Tensor]:
+        if self._has_parts:
+            grads = self.optimizer.get_grads_for_grad_norm(part)
+        else:
+            grads = self.optimizer.get_main_grads_for_grad_norm()
         if (given := self._unknown_to_megatron()) is None or given.rank() == 0:
             return grads
         split = set(map(id, self._grads(list(filter(is_split, self._params())))))
@@ -175,7 +203,10 @@ class MegatronChainModifier(FP16OptimizerModifier):
     """`ChainedOptimizer`, which `get_megatron_optimizer` returns: its members and their norm."""
 
     library = "megatron"
-    replaces: ClassVar[Mapping[str, Sequence[str]]] = {"get_grad_norm": [""]}
+    replaces: ClassVar[Mapping[str, Sequence[str]]] = {
+        "get_grad_norm": [""],
+        "_get_grad_norm_for_group": ["grad_norm_group"],
+    }
     reads = ("chained_optimizers", "grads_states_parallel_group_is_shared")
 
     def __init__(self, optimizer: Any, **kwargs: Any) -> None:
@@ -183,13 +214,18 @@ class MegatronChainModifier(FP16OptimizerModifier):
         members = getattr(optimizer, "chained_optimizers", ())
         self._members = [MegatronCoreModifier(member, **kwargs) for member in members]
 
+    def targets(self) -> Mapping[str, Sequence[str]]:
+        has_parts = hasattr(self.optimizer, "has_grad_norm_group")
+        return self.replaces if has_parts else {"get_grad_norm": self.replaces["get_grad_norm"]}
+
     def obstacle(self) -> str | None:
         # The layer-wise chain, for one, is Megatron's own and sums its norm over other ranks.
         if problem := super().obstacle():
             return problem
         family = type(self.optimizer).__mro__
-        if next(k for k in family if "get_grad_norm" in vars(k)).__name__ != "ChainedOptimizer":
-            return "it has a get_grad_norm of its own"
+        for name in self.targets():
+            if next(k for k in family if name in vars(k)).__name__ != "ChainedOptimizer":
+                return f"it has a {name} of its own"
         for member in self._unmodified():
             if problem := member.obstacle():
                 return f"in its {type(member.optimizer).__name__}, {problem}"
@@ -202,10 +238,14 @@ class MegatronChainModifier(FP16OptimizerModifier):
             vars(member.optimizer)["_amp_modified_with"] = self.options
 
     def get_grad_norm(self) -> float:
+        return self._get_grad_norm_for_group(None)
+
+    def _get_grad_norm_for_group(self, grad_norm_group: str | None) -> float:
         members = self._members
+        grads = [member.counted_grads(grad_norm_group) for member in members]
         if len(members) > 1 and self.optimizer.grads_states_parallel_group_is_shared():
-            return members[0].norm_of([g for member in members for g in member.counted_grads()])
-        return math.hypot(*(member.get_grad_norm() for member in members))
+            return members[0].norm_of(list(chain.from_iterable(grads)))
+        return math.hypot(*map(MegatronCoreModifier.norm_of, members, grads))
 
     def _unmodified(self) -> list[MegatronCoreModifier]:
         return [m for m in self._members if "_amp_modified_with" not in vars(m.optimizer)]

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core.optimizer import ChainedOptimizer
+from megatron.core.optimizer import optimizer as core
 from torch import nn
 
 from amp.compat.ort import FP16_Optimizer
@@ -39,8 +41,9 @@ def give(params, values, main_dtype=None):
             param.grad = torch.full_like(param, value)
 
 
-def train(rank, modify, dtype, main_dtype, chained):
+def train(rank, modify, dtype, main_dtype, chained, part=None):
     params, results = weights(dtype), []
+    params[1].grad_norm_group = part  # which releases before 0.19 ignore
     if chained:
         optimizer = ChainedOptimizer([megatron_optimizer(p) for p in (params[:1], params[1:])])
     else:
@@ -85,6 +88,15 @@ def check_the_same_weights_norms_and_skips(rank):
             torch.testing.assert_close(ours[1], theirs[1], rtol=1e-6, atol=1e-7)
 
 
+@torch.no_grad()
+def check_the_same_weights_with_a_norm_group(rank):
+    for chained in (False, True):
+        with CpuAsCuda():
+            case = torch.float16, None, chained, "mtp"
+            ours, theirs = (train(rank, how, *case)[1] for how in (modified, lambda _: None))
+        torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-7)
+
+
 def check_a_duplicate_counts_once_whether_or_not_megatron_knows_the_group(rank):
     for size in (1, 2):
         start_megatron(tensor_parallel=size)
@@ -95,6 +107,50 @@ def check_a_duplicate_counts_once_whether_or_not_megatron_knows_the_group(rank):
             assert optimizer.step()[:2] == (True, 15)
             give(params, [math.nan if rank else 1, 1, 1])
             assert optimizer.step()[:2] == (False, None)
+
+
+@contextmanager
+def with_norm_groups():
+    """Give an older megatron-core the interface of 0.19, which needs Python 3.12."""
+    base = core.MegatronOptimizer
+    if hasattr(base, "get_grads_for_grad_norm"):
+        yield
+        return
+    counted = base.get_main_grads_for_grad_norm
+
+    def grads(self, grad_norm_group=None):
+        parts = {id(p.grad): getattr(p, "grad_norm_group", None) for p in self.get_parameters()}
+        return [grad for grad in counted(self) if parts[id(grad)] == grad_norm_group]
+
+    with ExitStack() as stack:
+        for owner, name, value in (
+            (core, "SEPARATE_GRAD_NORM_GROUPS", ("mtp",)),
+            (base, "get_main_grads_for_grad_norm", property()),
+            (base, "get_grads_for_grad_norm", grads),
+            (base, "has_grad_norm_group", lambda self, grad_norm_group: True),
+            (ChainedOptimizer, "_get_grad_norm_for_group", lambda self, grad_norm_group: None),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, value, create=True))
+        yield
+
+
+def check_a_norm_group_is_clipped_by_its_own_norm(rank):
+    for size in (1, 2):
+        start_megatron(tensor_parallel=size)
+        with CpuAsCuda(), with_norm_groups():
+            params = weights()
+            members = [megatron_optimizer(p) for p in (params[:1], params[1:])]
+            mains = [main for member in members for main in member.get_parameters()]
+            mains[0].grad_norm_group = mains[1].grad_norm_group = "mtp"
+            chained = modified(ChainedOptimizer(members), **BOTH_RANKS)
+            give(params, [128 * (1 + rank), 256, 512])
+            assert not chained.prepare_grads()
+            assert (chained.get_grad_norm(), chained._get_grad_norm_for_group("mtp")) == (12, 9)
+
+            assert members[1].clip_grad_norm(0) == 12  # which only measures
+            assert members[1].clip_grad_norm(3) == 12
+            assert members[1].grad_norms_by_group == {"mtp": 6}
+            assert [main.grad[0].item() for main in mains[1:]] == pytest.approx([1, 1])
 
 
 def check_a_group_that_contradicts_megatrons_is_refused(rank):
