@@ -29,6 +29,11 @@ class Gradient(Tensor):
     change shows, and makes it a plain tensor again.
     """
 
+    @ignoring_subclasses
+    def is_neg(self) -> bool:
+        """The kernels ask this of a tensor with one element, and that is no touch."""
+        return super().is_neg()
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

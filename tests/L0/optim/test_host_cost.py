@@ -118,3 +118,13 @@ def test_torch_ops_of_a_step(recipe, norms, as_on_a_gpu, device, monkeypatch):
     with OpsOfAmp() as seen:
         step()
     assert 0 < len(seen.ops) <= 6, seen.ops
+
+
+def test_a_weight_with_one_element_costs_what_any_other_does():
+    ops = []
+    for bias in (True, False):
+        step = steady_step("O2", nn.Linear(4, 1, bias))
+        with OpsOfAmp() as seen:
+            step()
+        ops.append(seen.ops)
+    assert ops[0] == ops[1]
