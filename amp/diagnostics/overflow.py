@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
 
 from torch import Tensor
 
+from amp.kernels.formats import sum_dtype
 from amp.scaling import readback
 from amp.scaling.ledger import LossOutcome, Outcome, StepRecord
 
@@ -43,6 +44,7 @@ class OverflowReporter:
         self._readback = readback.Readback()
 
     def __call__(self, record: StepRecord) -> None:
+        readback.deliver_all()
         if record.is_known_clean:
             self._streak.end()
             return
@@ -65,7 +67,8 @@ def _report(streak: _Streak, verbose: bool, record: StepRecord, copy: Tensor) ->
     due = not outcome.skipped or outcome.bad_loss or streak.hopeless >= PATIENCE
     if due and not streak.warned:
         streak.warned = True
-        warnings.warn(_warning(outcome, streak.skips, _culprits(record)), stacklevel=_user_level())
+        culprits = _culprits(record, copy)
+        warnings.warn(_warning(outcome, streak.skips, culprits), stacklevel=_user_level())
 
 
 def _skip_line(loss: LossOutcome | None) -> str:
@@ -97,8 +100,9 @@ def _warning(outcome: Outcome, skips: int, culprits: str) -> str:
     )
 
 
-def _culprits(record: StepRecord) -> str:
-    """This waits for the device, once in a run."""
+def _culprits(record: StepRecord, copy: Tensor) -> str:
+    if sum_dtype(copy.device) == sum_dtype(record.memory.device):
+        record = replace(record, memory=copy)  # reading the device's would wait
     names = record.overflowed
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return ", ".join(names[:5]) + more if names else "an earlier backward pass or another rank"

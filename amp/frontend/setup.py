@@ -21,7 +21,7 @@ from amp.optim.masters import weight_of
 from amp.optim.model_hooks import keeping_masters
 from amp.optim.prepared import behind_proxies, check_preparable, prepare
 from amp.policy import DESCRIPTIONS, Policy, PolicyError, checked_flag, defaults, resolve
-from amp.scaling import DEFAULT_CEILING, DynamicScale, LossScaler
+from amp.scaling import DEFAULT_CEILING, DynamicScale, LossScaler, readback
 from amp.scaling.schedule import checked_count
 from amp.state import Handle, _amp_state
 
@@ -182,6 +182,7 @@ def reset() -> None:
     casting.reset()
     ddp.watch.stop()
     late_optimizers.watch.stop()
+    readback.forget_all()
     _amp_state.reset()
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -28,6 +31,28 @@ def _start_copies(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
     return copies, [torch.cuda.current_stream(device).record_event() for device in devices]
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.readbacks: WeakSet[Readback] = WeakSet()  # those with copies on their way
+
+
+_this_thread = _Thread()
+
+
+def deliver_all(wait: bool = False) -> None:
+    """Each step calls this, since whoever posted a value may never post another."""
+    for readback in list(_this_thread.readbacks) if _this_thread.readbacks else ():
+        readback.deliver(wait)
+
+
+def forget_all() -> None:
+    while _this_thread.readbacks:
+        _this_thread.readbacks.pop()._waiting.clear()
+
+
+atexit.register(deliver_all, wait=True)
+
+
 class Readback:
     """Calls back with host copies: at once on a CPU, and from a GPU when they have arrived."""
 
@@ -36,6 +61,14 @@ class Readback:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Readback, ()
+
+    def __del__(self) -> None:
+        if self._waiting:
+            self.deliver()
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
 
     def post(self, tensors: Sequence[Tensor], callback: Callable[..., None]) -> None:
         """Nothing is read inside a CUDA graph, whose replays run no Python."""
@@ -46,13 +79,18 @@ class Readback:
             callback(*tensors)
         else:
             self._waiting.append((*_start_copies(tensors), callback))
+            _this_thread.readbacks.add(self)
 
     def deliver(self, wait: bool = False) -> None:
         while self._waiting:
-            copies, events, callback = self._waiting[0]
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                return  # asking an event would end the capture with an error
+            copies, events, callback = entry = self._waiting.popleft()
             if not wait and not all(event.query() for event in events):
+                self._waiting.appendleft(entry)
                 return
             for event in events if wait else ():
                 event.synchronize()
-            self._waiting.popleft()
+            if not self._waiting:
+                _this_thread.readbacks.discard(self)
             callback(*copies)

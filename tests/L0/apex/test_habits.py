@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+from amp.scaling import readback
+
 levels = pytest.mark.parametrize("level", ["O1", "O2"])
 
 
@@ -216,8 +218,9 @@ def test_swindet_clips_the_model_which_works_at_o1_and_warns_at_o2(start, backwa
     model, optimizer = start("O2")
     backward(model.loss(4), optimizer)
     nn.utils.clip_grad_norm_(model.parameters(), 1)
-    with pytest.warns(UserWarning, match="master_params"):
+    with pytest.warns(UserWarning, match="master_params"):  # noqa: PT031
         optimizer.step()
+        readback.deliver_all(wait=True)  # a GPU's comes with a later step
 
 
 @pytest.mark.parametrize("scale", [128.0, "dynamic"])
