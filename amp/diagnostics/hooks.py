@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -26,6 +26,7 @@ class ForwardHooks:
     def __init__(self, key: int | None = None) -> None:
         self._key = key or next(_keys)
         self._listener: Listener | None = None
+        self._bell: Callable[[], None] | None = None
         self._layers: weakref.WeakKeyDictionary[nn.Module, Layer] = weakref.WeakKeyDictionary()
         self._stepped_aside: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -33,25 +34,35 @@ class ForwardHooks:
         """In a copied or unpickled model the hooks have no listener, and leave when called."""
         return ForwardHooks, (self._key,)
 
-    def attach(self, sites: Sequence[Site], listener: Listener) -> None:
+    def attach(self, sites: Sequence[Site], listener: Listener | None) -> None:
         self._listener = listener
         for site in sites:
             if site.entrance is not None and (module := site.entrance()) is not None:
                 self._layers[module] = site.layer
                 internals.surround_forward(module, self._key, self.before, self.after)
 
+    def call_once(self, sites: Sequence[Site], bell: Callable[[], None]) -> None:
+        """At the next forward of any of these. If `bell` attaches a listener, that sees it all."""
+        self._bell = bell
+        self.attach(sites, None)
+
     def detach(self) -> None:
         for module in self._layers:
             internals.remove_surrounding(module, self._key)
         self._layers.clear()
         self._stepped_aside.clear()
-        self._listener = None
+        self._listener = self._bell = None
 
     @never_compile_alone
     def before(self, module: nn.Module, *inputs: Any) -> None:
         if torch.compiler.is_dynamo_compiling() or is_transforming():
             return
         self._come_back()
+        if (bell := self._bell) is not None and module in self._layers:
+            self.detach()
+            bell()
+            if self._listener is None:
+                return
         if self._listener is None:
             self._abandon(module)
         elif _has_fast_path(module):

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from amp.diagnostics.attribution import Cause, Fault, locate
 from amp.diagnostics.history import ScaleHistory
 from amp.diagnostics.hooks import ForwardHooks
-from amp.diagnostics.layers import Layer, survey
+from amp.diagnostics.layers import Layer, Site, survey
 from amp.diagnostics.sample import Event, Sample
 from amp.diagnostics.trace import PendingSample, Trace
 from amp.optim.engine import Engine
 from amp.scaling.ledger import Contents, Outcome, StepRecord
 from amp.scaling.readback import Readback, capturing
+from amp.torch_internals.diagnostics import unseen_by_modes
 
 # After a fault on an unwatched step, this many steps are watched for it to come back.
 VIGIL = 100
@@ -108,6 +109,7 @@ class Recorder:
         self._readback = Readback()
         self._hooks = ForwardHooks()
         self._trace: Trace | None = None
+        self._roots: list[Site] = []
         self._watch(engine)
         engine.observers.append(self)
         # With the optimizer gone, no step would come to take the hooks off the model.
@@ -121,9 +123,21 @@ class Recorder:
         self._step += 1
         sample = trace.pack(device) if trace else None
         tensors = [record.memory, *(sample.tensors if sample else ())]
-        log = self._log
-        self._readback.post(tensors, partial(_arrive, log, self._step, record.contents, sample))
-        if log.look_again or self._step < log.vigil_until or (self._step + 1) % self._every == 0:
+        arrive = partial(_arrive, self._log, self._step, record.contents, sample)
+        self._readback.post(tensors, arrive)
+        self._watch_if_due()
+        if self._trace is None and self._readback.is_waiting:
+            # A GPU has yet to say whether this step was skipped. By the next forward it may have.
+            self._hooks.call_once(self._roots, self._ask_again)
+
+    def _ask_again(self) -> None:
+        self._readback.deliver()
+        self._watch_if_due()
+
+    def _watch_if_due(self) -> None:
+        log, step, engine = self._log, self._step, self._engine()
+        is_due = log.look_again or step < log.vigil_until or (step + 1) % self._every == 0
+        if is_due and engine is not None and not capturing(engine.table.device):
             log.look_again = False
             self._watch(engine)
 
@@ -141,15 +155,16 @@ class Recorder:
     def _watch(self, engine: Engine) -> None:
         sites = survey([model for ref in self._models if (model := ref()) is not None])
         self._log.kept_fp32 = [site.layer for site in sites if site.layer.kept_fp32]
-        with torch.no_grad():
+        self._roots = [site for site in sites if not site.layer.path]
+        with torch.inference_mode(False), torch.no_grad(), unseen_by_modes():
             self._trace = Trace(sites, engine)
         self._hooks.attach(sites, self._trace)
 
     def _stop_watching(self) -> Trace | None:
-        trace, self._trace = self._trace, None
-        if trace is not None:
-            self._hooks.detach()
+        self._hooks.detach()
+        if (trace := self._trace) is not None:
             trace.remove_hooks()
+        self._trace = None  # last, so that the next step makes up for an interrupt
         return trace
 
 

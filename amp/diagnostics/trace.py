@@ -6,7 +6,7 @@ import dataclasses
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ from amp.diagnostics.sample import Event, Place, Sample, Series, Spread, Stage
 from amp.diagnostics.weights import WeightWatch, weights_of
 from amp.kernels.formats import sum_dtype
 from amp.kernels.ops import exponent_histogram
-from amp.optim.engine import Engine
+from amp.optim.engine import Engine, Pass
 from amp.scaling.readback import capturing
 from amp.torch_internals import diagnostics as internals
 from amp.torch_internals.tensors import local
@@ -45,7 +45,8 @@ class Trace:
         # By thread, the modules that are running; None for those of an evaluation.
         self._stacks: dict[int, list[Layer | None]] = defaultdict(list)
         self._scale: Tensor | None = None
-        self._loss: Tensor | None = None
+        # Weak, since a CUDA graph's next replay may take the memory of its loss.
+        self._pass: Callable[[], Pass | None] = lambda: None
         self._was_full = False
 
         trained = engine.table.ids
@@ -126,8 +127,8 @@ class Trace:
         if engine is None or self._full:
             return False
         current = engine.current_pass
-        if current is not None and current.named and current.loss is not self._loss:
-            self._loss, self._scale = current.loss, current.scale
+        if current is not None and current.named and current is not self._pass():
+            self._pass, self._scale = weakref.ref(current), current.scale
             self._note(Place(Stage.LOSS, None, None), [current.loss])
         return current is None or current.named
 
