@@ -23,7 +23,7 @@ _ELEMENTWISE = ("exp_avg", "momentum_buffer", "max_exp_avg_sq", "square_avg", "s
 # What every checkpoint of an algorithm has had, in every version of torch and Apex.
 _TELLING_OPTIONS = {
     *("betas", "eps", "momentum", "dampening", "alpha", "rho", "etas", "lambd", "max_iter"),
-    *("momentum_decay", "beta2_decay", "ns_steps"),
+    *("momentum_decay", "beta2_decay", "ns_steps", "grad_averaging", "norm_type", "max_grad_norm"),
 }
 _TELLING_STATE = {
     **dict.fromkeys(("Adam", "AdamW", "RAdam", "SparseAdam", "LAMB"), "exp_avg_sq"),
@@ -159,17 +159,29 @@ def check_shape(what: str, key: Any, saved: Any, param: Tensor) -> None:
 def check_kind(optimizer: Any, saved: Mapping[str, Any]) -> None:
     """Refuse the checkpoint of another algorithm. Only torch's and amp's are known that well."""
     kind = getattr(optimizer, "_amp_original", type(optimizer))
-    if not kind.__module__.startswith(("torch.optim.", "amp.")):
+    if not kind.__module__.startswith(("torch.optim.", "amp.optim.", "amp.compat.apex.optimizers")):
         return
+    if not _has_torch_layout(saved):
+        raise ValueError(
+            f"The checkpoint has no 'state' and 'param_groups', so no {kind.__name__} saved it. "
+            "Load it into the wrapper that did; nothing was loaded."
+        )
     options = _TELLING_OPTIONS & optimizer.defaults.keys()
     lacking = {name for group in saved["param_groups"] for name in options - group.keys()}
     if needed := _TELLING_STATE.get(kind.__name__.removeprefix("Fused")):
         states = (state.keys() - {"step"} for state in saved["state"].values())
         lacking |= {needed for names in states if names and needed not in names}
-    if lacking:
+    sign = lacking and f"no {' or '.join(sorted(lacking))}, which {kind.__name__} needs"
+    # LAMB's and NovoGrad's state has the names of Adam's.
+    if "grad_averaging" not in options and all(
+        "grad_averaging" in group and group.keys() & {"max_grad_norm", "norm_type"}
+        for group in saved["param_groups"] or [{}]
+    ):
+        sign = "the options of LAMB or NovoGrad"
+    if sign:
         raise ValueError(
-            f"The checkpoint has no {' or '.join(sorted(lacking))}, which {kind.__name__} needs, "
-            "so another kind of optimizer saved it. Load it into that kind; nothing was loaded."
+            f"The checkpoint has {sign}, so another kind of optimizer saved it. Load it into that "
+            "kind; nothing was loaded."
         )
 
 
