@@ -64,7 +64,8 @@ class StepOptions:
 class Engine(ApexNames):
     """The optimizer owns it, as `_amp_stash`. docs/architecture.md follows a step through it."""
 
-    expects_scale = False  # its gradients should come through `scale_loss`, until it has said so
+    # Its gradients should come through a block, until it has said so. A string is what to say.
+    expects_scale: bool | str = False
 
     def __init__(
         self,
@@ -246,7 +247,10 @@ class Engine(ApexNames):
         """Give the optimizer's parameters true gradients, and the masters their current values."""
         gradients = self.refresh()
         if gradients.phase not in _BUSY:
-            self._settled().expose_masters()
+            # With none yet, a front door must still be able to claim those that come later.
+            if self.awaits_step or present(gradients.table.rows.gradients()[0]):
+                self._settled()
+            gradients.expose_masters()
             masters.reconcile(gradients.table.rows.outdated())
 
     def adopt_writes(self) -> bool:
@@ -256,6 +260,8 @@ class Engine(ApexNames):
     def measure(self, alone: bool = False) -> tuple[Tensor, Tensor]:
         """The squared norm of the gradients and the overflow flag: of all ranks, or `alone`."""
         gradients = self._settled()
+        if gradients.peers is not None and not alone:
+            gradients.peers.check_norm(gradients.table.weights)
         if gradients.clip is not None:
             gradients.clip_now()
         gradients.measure()
@@ -380,13 +386,13 @@ class Engine(ApexNames):
                 stacklevel=6,
             )
         elif self._gradients.has_unscaled_backward():
-            self.expects_scale = False
-            warnings.warn(
+            own_words, self.expects_scale = self.expects_scale, False
+            usual = (
                 "These fp16 gradients did not come through amp.scale_loss, so no loss scale has "
                 "kept the small ones from rounding to 0. Write `with amp.scale_loss(loss, "
-                "optimizer) as scaled: scaled.backward()`, or use half_dtype='bf16'.",
-                stacklevel=6,
+                "optimizer) as scaled: scaled.backward()`, or use half_dtype='bf16'."
             )
+            warnings.warn(own_words if isinstance(own_words, str) else usual, stacklevel=6)
 
     def update(self, grads: list[Any]) -> None:
         """Unscale, clip, update and write the half weights in one pass. The kernel does a skip."""

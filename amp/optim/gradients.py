@@ -78,6 +78,9 @@ class Peers:
     def after_backward(self) -> None:
         """Runs while the gradients are still scaled."""
 
+    def check_norm(self, weights: list[Tensor]) -> None:
+        """Raise if `agree` cannot give the true norm, which the user has asked for."""
+
     def agree(self, ledger: Ledger) -> None:
         """Make the flags the same on every rank, and `total` the global squared norm."""
         raise NotImplementedError
