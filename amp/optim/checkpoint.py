@@ -167,7 +167,9 @@ def check_kind(optimizer: Any, saved: Mapping[str, Any]) -> None:
             "Load it into the wrapper that did; nothing was loaded."
         )
     options = _TELLING_OPTIONS & optimizer.defaults.keys()
-    lacking = {name for group in saved["param_groups"] for name in options - group.keys()}
+    # amp's own fill in what a group lacks, unless it looks complete.
+    groups = [g for g in saved["param_groups"] if "weight_decay" in g or not hasattr(kind, "rule")]
+    lacking = {name for group in groups for name in options - group.keys()}
     if needed := _TELLING_STATE.get(kind.__name__.removeprefix("Fused")):
         states = (state.keys() - {"step"} for state in saved["state"].values())
         lacking |= {needed for names in states if names and needed not in names}
@@ -175,7 +177,7 @@ def check_kind(optimizer: Any, saved: Mapping[str, Any]) -> None:
     # LAMB's and NovoGrad's state has the names of Adam's.
     if "grad_averaging" not in options and all(
         "grad_averaging" in group and group.keys() & {"max_grad_norm", "norm_type"}
-        for group in saved["param_groups"] or [{}]
+        for group in groups or [{}]
     ):
         sign = "the options of LAMB or NovoGrad"
     if sign:
