@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,7 +38,7 @@ class FP16_Optimizer(ScalingWrapper):
         else:
             self.loss_scaler = LossScaler(static_loss_scale)
         self._overflow: Tensor | bool = False
-        super().__init__(init_optimizer, self.loss_scaler.dynamic, verbose)
+        super().__init__(init_optimizer, self.loss_scaler, verbose)
 
     @property
     def dynamic_loss_scale(self) -> bool:
@@ -54,7 +55,8 @@ class FP16_Optimizer(ScalingWrapper):
     @property
     def overflow(self) -> bool:
         """Whether the latest gradients overflowed, so that their step is or was skipped."""
-        return self.dynamic_loss_scale and bool(self._overflow)
+        engine = self._engine
+        return engine.skips and bool(engine.overflow if engine.awaits_step else self._overflow)
 
     @property
     def fp16_groups(self) -> list[list[Tensor]]:
@@ -105,6 +107,8 @@ class FP16_Optimizer(ScalingWrapper):
 
     def inspect_master_grad_data(self) -> list[list[Tensor | None]] | None:
         """The true gradients by group, or None after an overflow."""
+        if self._engine.is_scaled:
+            self.update_master_grads()
         if self.overflow:
             return None
         return [[param.grad for param in group["params"]] for group in self.param_groups]
@@ -133,7 +137,10 @@ class FP16_Optimizer(ScalingWrapper):
         scaler = state_dict["loss_scaler"]
         if not isinstance(scaler, Mapping):  # Apex saved the object
             scaler = getattr(scaler, "scaler", scaler).state_dict()
-        LossScaler.parse(scaler, "loss_scaler")
+        is_one = LossScaler.parse(scaler, "loss_scaler").loss_scale == 1
+        scalers = OrderedDict(loss_scaler0=scaler)
+        is_static = not state_dict.get("dynamic_loss_scale", False)
+        vars(scalers)["_metadata"] = {"unscaled": [is_one and is_static]}
         keys = list(self._engine.table.master_at)
         values = [value for group in state_dict["fp32_from_fp16"] for value in group]
         if len(values) != len(keys):
@@ -143,5 +150,5 @@ class FP16_Optimizer(ScalingWrapper):
             )
         own, masters = {**state_dict["optimizer_state_dict"]}, dict(zip(keys, values, strict=True))
         self.optimizer.load_state_dict(checkpoint.add_masters(own, masters))
-        load_into([self.loss_scaler], {"loss_scaler0": scaler})
+        load_into([self.loss_scaler], scalers)
         self._overflow = state_dict.get("overflow", False)

@@ -103,7 +103,7 @@ class OptimWrapper(ScalingWrapper):
         for index, scaler in enumerate(self._loss_scaler):
             scaler.loss_id = index
         self._losses_seen = 0
-        super().__init__(optimizer, self._loss_scaler[0].dynamic, verbose=True)
+        super().__init__(optimizer, self._loss_scaler[0], verbose=True)
 
     def scale_loss(self, loss: Tensor) -> AbstractContextManager[Any]:
         scaler = self._loss_scaler[self._losses_seen % len(self._loss_scaler)]

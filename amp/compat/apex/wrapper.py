@@ -4,15 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from amp import casting
 from amp.diagnostics.overflow import OverflowReporter
 from amp.distributed import ddp
 from amp.optim.backward import ScaledBackward
+from amp.optim.checkpoint import check_kind
 from amp.optim.engine import Engine, StepOptions
 from amp.optim.prepared import check_preparable, prepare
 from amp.scaling import LossScaler
+
+
+_TAKEN_FOR_TRUE = (
+    "These gradients did not come through the optimizer's backward or scale_loss, so they are "
+    "taken as not scaled. After a backward from a loss that you scaled yourself, call "
+    "FP16_Optimizer's update_master_grads() before you clip or step."
+)
 
 
 class Wrapper:
@@ -60,16 +69,21 @@ class Wrapper:
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_kind(self.optimizer, state_dict)
         self.optimizer.load_state_dict(state_dict)
 
 
 class ScalingWrapper(Wrapper):
     """Prepares the optimizer as amp.initialize would, but brings its own scalers."""
 
-    def __init__(self, optimizer: Any, dynamic: bool, verbose: bool) -> None:
+    def __init__(self, optimizer: Any, scaler: LossScaler, verbose: bool) -> None:
         check_preparable(optimizer)
-        options, reporter = StepOptions(skips=dynamic), OverflowReporter(verbose)
-        prepare(optimizer, options, (), casting.disable_casts, reporter).enlist()
+        dtypes = {param.dtype for group in optimizer.param_groups for param in group["params"]}
+        is_bf16 = torch.bfloat16 in dtypes and torch.float16 not in dtypes
+        options, reporter = StepOptions(skips=scaler.dynamic or is_bf16), OverflowReporter(verbose)
+        engine = prepare(optimizer, options, (), casting.disable_casts, reporter)
+        engine.expects_scale = not scaler.is_unit and _TAKEN_FOR_TRUE
+        engine.enlist()
         self.optimizer = optimizer
 
         # A DDP may exist already or come later. Unfollowed, it would miss the sums of no_sync.

@@ -64,6 +64,7 @@ class FP16Optimizer(ScaledOptimizer):
 
         super().__init__(optimizer, layout, max_norm, verbose, models)
         self._grad_scaler = grad_scaler
+        grad_scaler.place(self._engine.table.device)
         self._knows_of_scale = False
         _optimizers.add(self)
         if verbose:
@@ -88,6 +89,7 @@ class FP16Optimizer(ScaledOptimizer):
     @property
     def loss_scale(self) -> Tensor:
         self._knows_of_scale = True
+        self._grad_scaler.place(self._engine.table.device)  # the model may have moved
         return self._grad_scaler.scale
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from itertools import repeat
 from typing import Any
 
 import torch.distributed as dist
@@ -54,7 +55,7 @@ class Layout:
 
     def check_norm_is_defined(self, params: Iterable[Tensor]) -> None:
         several = resolve_group(ParallelMode.DATA) is not None
-        if several and self.tp_process_group is None and any(map(_is_split, params)):
+        if several and self.tp_process_group is None and _any_is_split(list(params)):
             raise ConfigError(
                 "Some parameters are marked as tensor-parallel, so clipping needs to know which "
                 "ranks duplicate the others. Pass that group as tp_process_group."
@@ -81,7 +82,10 @@ class LayoutPeers(GroupPeers):
     def pieces(self, weight: Tensor) -> float:
         ranks = math.prod(group.size() for group in self._layout.model_groups())
         copies = resolve_group(self._layout.tp_process_group)
-        return ranks if copies is None or _is_split(weight) else ranks / copies.size()
+        return ranks if copies is None or _any_is_split([weight]) else ranks / copies.size()
+
+    def check_norm(self, weights: list[Tensor]) -> None:
+        self._layout.check_norm_is_defined(weights)
 
     @property
     def adds_up_norm(self) -> bool:
@@ -89,7 +93,7 @@ class LayoutPeers(GroupPeers):
         return self._layout.splits_model
 
 
-def _is_split(param: Tensor) -> bool:
+def _any_is_split(params: list[Tensor]) -> bool:
     """By ColossalAI's mark or Megatron's."""
     marks = ("is_tensor_parallel", "tensor_model_parallel", "model_parallel")
-    return any(getattr(param, mark, False) for mark in marks)
+    return any(any(map(getattr, params, repeat(mark), repeat(False))) for mark in marks)

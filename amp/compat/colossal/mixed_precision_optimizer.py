@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
@@ -26,10 +27,17 @@ from amp.compat.colossal.wrapper import (
     parameters_of,
     refuse_closure,
 )
+from amp.optim.checkpoint import check_kind
 from amp.optim.masters import master_of
 from amp.scaling import LossScaler
 
 VERSION = 1
+
+# These divide by the scale of the mixin's `grad_scaler`, or by 1 if it has none.
+_USUAL_DIVISORS = (
+    FP16MixedPrecisionMixin.get_grad_div_scale,
+    BF16MixedPrecisionMixin.get_grad_div_scale,
+)
 
 
 class _MeasuringMixin(FP16MixedPrecisionMixin):
@@ -49,6 +57,8 @@ class MixedPrecisionOptimizer(ScaledOptimizer):
     All ranks skip together. The norm for `max_norm` is this rank's own, unless the process groups,
     which `Layout` explains, say that others hold more of the model.
     """
+
+    _early_divisor: float | None = None  # by which gradients were unscaled ahead of this step
 
     def __init__(
         self,
@@ -90,7 +100,9 @@ class MixedPrecisionOptimizer(ScaledOptimizer):
 
         super().__init__(optim, layout, norm, models=models)
         self.mixed_precision = mixin
-        self._no_scale = LossScaler(1.0)
+        self._no_scale = LossScaler(1.0)  # or, for a mixin with its own, what that last told
+        if self._scaler is not None:
+            self._scaler.place(self._engine.table.device)
 
     def backward(
         self, loss: Tensor, inputs: Any = None, retain_graph: bool = False, **kwargs: Any
@@ -109,6 +121,7 @@ class MixedPrecisionOptimizer(ScaledOptimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.mixed_precision.pre_zero_grad()
+        self._early_divisor = None
         super().zero_grad(set_to_none)
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -119,16 +132,39 @@ class MixedPrecisionOptimizer(ScaledOptimizer):
             require_scaled(mixin)
         engine = self._claim()
         skips = mixin.should_skip_step()
+        early, self._early_divisor = self._early_divisor, None
         if not skips:
-            engine.adopt_scaled(self._loss_scaler, mixin.get_grad_div_scale())
+            divisor = float(mixin.get_grad_div_scale())
+            if early not in (None, divisor):
+                warnings.warn(
+                    f"The gradients were divided by {early:g} when they were read or clipped "
+                    f"before step(), but the mixin's get_grad_div_scale now gives {divisor:g}. "
+                    "Have it return the scale that the backward used, or clip with max_norm=.",
+                    stacklevel=2,
+                )
+            engine.adopt_scaled(self._loss_scaler, divisor)
         engine.overrule(skips)
         if isinstance(mixin, _MeasuringMixin) and not self._layout.splits_model:
             engine.peers = None  # it has agreed with the other ranks too
         self._step()
 
+    def _before_use(self) -> None:
+        engine = self._claim()
+        if engine.is_scaled and self._has_own_divisor:
+            # Of a copy, since a mixin expects to be asked once in each step.
+            self._early_divisor = float(copy.copy(self.mixed_precision).get_grad_div_scale())
+            self._no_scale._loss_scale = self._early_divisor  # for a later backward to add at
+            engine.adopt_scaled(self._no_scale, self._early_divisor)
+
+    @property
+    def _has_own_divisor(self) -> bool:
+        method = self.mixed_precision.get_grad_div_scale
+        return getattr(method, "__func__", None) not in _USUAL_DIVISORS
+
     @property
     def _loss_scaler(self) -> LossScaler:
-        return self._no_scale if self._scaler is None else self._scaler.loss_scaler
+        scaler = None if self._has_own_divisor else self._scaler
+        return self._no_scale if scaler is None else scaler.loss_scaler
 
     @property
     def _scaler(self) -> BaseGradScaler | None:
@@ -166,6 +202,7 @@ class MixedPrecisionOptimizer(ScaledOptimizer):
             raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}.")
         check_version(state_dict, VERSION, "MixedPrecisionOptimizer")
         inner = {k: v for k, v in state_dict.items() if k not in ("version", "grad_scaler")}
+        check_kind(self.optim, inner)
         scaler = self._scaler if "grad_scaler" in state_dict else None
         if scaler is not None:
             scaler.check_state_dict(state_dict["grad_scaler"])

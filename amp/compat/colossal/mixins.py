@@ -129,11 +129,13 @@ class FP16MixedPrecisionMixin(MixedPrecisionMixin):
         return bool(self.found_overflow)
 
     def pre_backward(self, loss: Tensor) -> Tensor:
-        self.grad_scaler.loss_scaler.follow(loss.device)
+        self.grad_scaler.place(loss.device)
         wide = loss if loss.dtype == torch.float64 else loss.float()
         return wide * self._begin_backward()
 
     def pre_backward_by_grad(self, tensor: Tensor, grad: Tensor) -> Tensor:
+        if isinstance(tensor, Tensor):
+            self.grad_scaler.place(tensor.device)
         self._begin_backward()
         return grad
 

@@ -24,6 +24,8 @@ _LOWEST = 2.0**-24  # fp16's smallest number
 class BaseGradScaler:
     """What both scalers offer. `loss_scaler` holds all the state, and is what optimizers drive."""
 
+    _is_placed = False
+
     def __init__(self, loss_scaler: LossScaler, verbose: bool) -> None:
         self.loss_scaler = loss_scaler
         self.verbose = checked_flag("verbose", verbose)
@@ -32,21 +34,32 @@ class BaseGradScaler:
     @property
     def scale(self) -> Tensor:
         """Float32 of shape [1]. A copy, so that it keeps its value when the scale moves."""
-        return self.loss_scaler.scale.reshape(1).clone()
+        scale = self.loss_scaler.scale.reshape(1)
+        # With that shape, a CPU tensor could not multiply a GPU's loss.
+        device = _gpu_in_use() if scale.is_cpu and not self._is_placed else None
+        return scale.to(device or scale.device, copy=True)
 
     @property
     def inv_scale(self) -> Tensor:
-        return self.loss_scaler.scale.reshape(1).reciprocal()
+        return self.scale.reciprocal()
+
+    def place(self, device: torch.device) -> None:
+        """Keep the scale beside the losses and gradients."""
+        self.loss_scaler.follow(device)
+        self._is_placed = True
 
     def update(self, overflow: bool | Tensor) -> None:
         """Count one step. The optimizers of this package do that themselves."""
         before = self.loss_scaler.loss_scale() if self.verbose else None
-        self.loss_scaler.update(torch.as_tensor(overflow).ne(0).any().to(torch.int32))
+        if not isinstance(overflow, Tensor):  # a copy to a GPU would wait, and a fill does not
+            overflow = torch.full_like(self.loss_scaler.clean, bool(overflow))
+        self.loss_scaler.update(overflow.ne(0).any().to(torch.int32))
         if before is not None and (after := self.loss_scaler.loss_scale()) != before:
             print(f"Loss scale {before:g} -> {after:g}")
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"version": VERSION, "scale": self.scale.cpu()}
+        scale = self.loss_scaler.scale.reshape(1).to("cpu", copy=True)
+        state: dict[str, Any] = {"version": VERSION, "scale": scale}
         if (schedule := self._schedule) is not None:
             state.update({name: getattr(schedule, name) for name in _STORED_SCHEDULE})
             state["clean_steps"] = int(self.loss_scaler.clean)
@@ -56,6 +69,8 @@ class BaseGradScaler:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """ColossalAI's own checkpoints load too, with both counters at 0."""
         schedule, state = self._parse(state_dict)
+        if state["loss_scale"] == 1 and state_dict.keys() <= {"version", "scale"}:
+            return  # a constant 1 only says that its run had no scale
         self.loss_scaler.load_state_dict(state)
         self._follow(schedule)
 
@@ -134,6 +149,11 @@ class DynamicGradScaler(BaseGradScaler):
             )
         scaler = LossScaler(schedule, min_loss_scale=floor, max_loss_scale=ceiling)
         super().__init__(scaler, verbose)
+
+
+def _gpu_in_use() -> torch.device | None:
+    in_use = torch.cuda.is_initialized()
+    return torch.device("cuda", torch.cuda.current_device()) if in_use else None
 
 
 def check_version(saved: Mapping[str, Any], known: int, what: str) -> None:

@@ -81,11 +81,17 @@ class ScaledOptimizer(OptimizerWrapper):
         options = StepOptions(max_grad_norm=max_norm, materialize_master_grads=materialize)
         reporter = OverflowReporter(verbose)
         prepare(optim, options, models, casting.disable_casts, reporter).drop_gradients()
-        self._engine.before_use = WeakMethod(self._claim)
+        self._engine.before_use = WeakMethod(self._before_use)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._engine.before_use = WeakMethod(self._claim)
+        self._engine.before_use = WeakMethod(self._before_use)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """An overflow goes with its gradients: only `step` judges, and moves the scale."""
+        super().zero_grad(set_to_none)
+        self._engine.overrule(skip=False)
+        self._engine.discard()
 
     @property
     def max_norm(self) -> float:
@@ -102,6 +108,10 @@ class ScaledOptimizer(OptimizerWrapper):
 
     def _scaling(self, loss: Tensor | None = None) -> ScaledBackward:
         return ScaledBackward(loss, self._loss_scaler, [self._claim()], delay_unscale=True)
+
+    def _before_use(self) -> None:
+        """Someone wants true gradients ahead of the step."""
+        self._claim()
 
     def _claim(self) -> Engine:
         """The first call after a step fixes the scale that the next one divides by."""
