@@ -1,6 +1,7 @@
 """`apex.normalization`, on torch's layer norm and RMS norm.
 
-The result has the input's dtype, and in the "mixed" forms the weight's.
+The result has the input's dtype, and in the "mixed" forms the weight's. In a `torch.autocast`
+block both are first cast to its dtype, as in Apex.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from amp import casting
 
 __all__ = [
     "FusedLayerNorm",
@@ -31,14 +34,39 @@ Shape = int | Sequence[int]
 
 
 def _normalize(
-    op: Callable[..., Tensor], input: Tensor, shape: Shape, eps: float, *weights: Tensor | None
+    op: Callable[..., Tensor],
+    input: Tensor,
+    shape: Shape,
+    eps: float,
+    *weights: Any,
+    mixed: bool = False,
 ) -> Tensor:
-    shape = (shape,) if isinstance(shape, int) else shape
-    if weights[0] is None or weights[0].dtype == input.dtype:
+    shape, device = [shape] if isinstance(shape, int) else list(shape), input.device.type
+    if _in_autocast(device) and input.dtype != torch.float64:
+        input, weights = casting.cast_floats((input, weights), torch.get_autocast_dtype(device))
+        with torch.autocast(device, enabled=False):
+            return op(input, shape, *weights, eps)
+    if weights[0] is None or (weights[0].dtype == input.dtype and not mixed):
         return op(input, shape, *weights, eps)
     wide = torch.promote_types(input.dtype, weights[0].dtype)  # torch takes one dtype only
     widened = [None if weight is None else weight.to(wide) for weight in weights]
-    return op(input.to(wide), shape, *widened, eps).to(input.dtype)
+    return op(input.to(wide), shape, *widened, eps).to((weights[0] if mixed else input).dtype)
+
+
+def _in_autocast(device: str) -> bool:
+    """O1 sets the same flag, and there the norms are fp32."""
+    has_flag = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+    return has_flag and not casting.lists_active()
+
+
+def _rms_norm(input: Tensor, shape: list[int], weight: Tensor | None, eps: float) -> Tensor:
+    """The ONNX exporter that works on TorchScript does not know torch's op."""
+    if not (torch.jit.is_scripting() or torch.jit.is_tracing()):
+        return F.rms_norm(input, shape, weight, eps)
+    wide = input if input.dtype == torch.float64 else input.float()
+    mean = (wide * wide).mean([-1 - dim for dim in range(len(shape))], keepdim=True)
+    output = wide * torch.rsqrt(mean + eps)
+    return (output if weight is None else output * weight).to(input.dtype)
 
 
 def _warn_if(memory_efficient: bool) -> None:
@@ -76,9 +104,8 @@ def mixed_dtype_fused_layer_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
-    wide = input.to(torch.promote_types(input.dtype, weight.dtype))
-    output = fused_layer_norm_affine(wide, weight, bias, normalized_shape, eps, memory_efficient)
-    return output.to(weight.dtype)
+    _warn_if(memory_efficient)
+    return _normalize(F.layer_norm, input, normalized_shape, eps, weight, bias, mixed=True)
 
 
 def fused_rms_norm_affine(
@@ -89,7 +116,7 @@ def fused_rms_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     _warn_if(memory_efficient)
-    return _normalize(F.rms_norm, input, normalized_shape, eps, weight)
+    return _normalize(_rms_norm, input, normalized_shape, eps, weight)
 
 
 def fused_rms_norm(
@@ -105,9 +132,8 @@ def mixed_dtype_fused_rms_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
-    wide = input.to(torch.promote_types(input.dtype, weight.dtype))
-    output = fused_rms_norm_affine(wide, weight, normalized_shape, eps, memory_efficient)
-    return output.to(weight.dtype)
+    _warn_if(memory_efficient)
+    return _normalize(_rms_norm, input, normalized_shape, eps, weight, mixed=True)
 
 
 class FusedLayerNormAffineFunction:
@@ -151,7 +177,7 @@ class FusedRMSNorm(nn.RMSNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             return self.function(input, self.weight, self.normalized_shape, self.eps)
-        return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+        return _rms_norm(input, self.normalized_shape, self.weight, self.eps)  # type: ignore[arg-type]
 
 
 class _Mixed:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import amp
-from tests.rig import needs_torchscript
+from tests.rig import assert_identical, needs_torchscript
 
 F16, F32 = torch.float16, torch.float32
 
@@ -93,3 +93,33 @@ def test_conversion_keeps_parameters_and_o2_keeps_them_fp32(apex, device):
     assert weight.dtype == F32
     torch.testing.assert_close(model(x), want, rtol=0, atol=1e-2)
     assert apex.parallel.create_syncbn_process_group(0) is None
+
+
+@pytest.mark.parametrize("half", [F16, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["LayerNorm", "RMSNorm"])
+@pytest.mark.parametrize("prefix", ["Fused", "MixedFused"])
+def test_under_autocast_a_norm_is_the_half_one(apex, device, prefix, kind, half):
+    """Apex rounds the input first. From the fp32 input, values near the mean come out otherwise."""
+    layer = getattr(apex.normalization, prefix + kind)([4, 16]).to(device)
+    reference = getattr(nn, kind)([4, 16], 1e-5).to(device, half)
+    x = torch.randn(16, 4, 16, device=device, requires_grad=True)
+    with torch.autocast(device.type, half):
+        got = layer(x)
+    want, pull = reference(x.to(half)), torch.rand_like(got)
+    assert_identical(got, want)
+    assert_identical(*(torch.autograd.grad(y, x, pull) for y in (got, want)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scripted", [False, True])
+@pytest.mark.parametrize("name", ["FusedRMSNorm", "MixedFusedRMSNorm"])
+@needs_torchscript
+def test_an_rms_norm_exports_to_onnx(apex, device, name, scripted):
+    layer, x = getattr(apex.normalization, name)([2, 8]).to(device), torch.randn(3, 2, 8).to(device)
+    nn.init.normal_(layer.weight)
+    exported = torch.jit.script(layer) if scripted else torch.jit.trace(layer, x)
+    want = formula(x.flatten(1), layer.weight.flatten(), 0, 1e-5, False)
+    torch.testing.assert_close(exported(x).flatten(1), want.float())
+    # Writing the file would need the onnx package.
+    graph = torch.onnx.utils._model_to_graph(exported if scripted else layer, (x,))[0]
+    assert "onnx::ReduceMean" in str(graph)
