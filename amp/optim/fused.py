@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -45,12 +46,16 @@ class FusedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         shared = self._steering()
         batches = [self._batch(group["params"], shared) for group in self.param_groups]
-        if self.rule.needs_norm and (grads := [g for batch in batches for g in batch.grads]):
-            shared["sum_sq"] = kernels.l2norm(grads).total.square()
+        grads, scale = list(chain.from_iterable(b.grads for b in batches)), shared.get("scale")
+        if self.rule.needs_norm and grads:
+            norm = kernels.l2norm(grads).total
+            shared["sum_sq"] = (norm if scale is None else norm / scale.to(norm)).square()
         for group, batch in zip(self.param_groups, batches, strict=True):
             if batch.params:
                 increment_version(batch.params)
                 self.rule.apply(self.state, group, batch)
+        if scale is not None and grads:  # last, since half would lose the small ones
+            kernels.unscale(grads, grads, scale)
         return loss
 
     def _steering(self) -> dict[str, Tensor | None]:
@@ -105,6 +110,8 @@ def rule_for(optimizer: Any) -> rules.Rule | None:
 
 
 def _check_group(group: dict[str, Any]) -> None:
+    if group["lr"] is None:
+        raise ValueError("A parameter group has no lr. Give it one, or pass lr= to the optimizer.")
     for name in ("lr", "eps", "weight_decay", "momentum", "lr_decay", "initial_accumulator_value"):
         if not group.get(name, 0) >= 0:
             raise ValueError(f"{name} must be 0 or more, not {group[name]}.")
@@ -155,14 +162,17 @@ class FusedAdam(FusedOptimizer):
 
 
 class FusedSGD(FusedOptimizer):
-    """SGD with momentum. `wd_after_momentum` keeps weight decay out of the momentum."""
+    """SGD with momentum. `wd_after_momentum` keeps weight decay out of the momentum.
+
+    `lr` may be left out if each group has its own.
+    """
 
     rule = rules.Sgd()
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor,
+        lr: float | Tensor | None = None,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,

@@ -16,7 +16,6 @@ from amp.optim.engine import Engine, StepOptions
 from amp.optim.prepared import check_preparable, prepare
 from amp.scaling import LossScaler
 
-
 _TAKEN_FOR_TRUE = (
     "These gradients did not come through the optimizer's backward or scale_loss, so they are "
     "taken as not scaled. After a backward from a loss that you scaled yourself, call "

@@ -154,3 +154,11 @@ def test_scalers_by_hand(apex, device):
     static.backward(weight.sum())
     static.update_scale(True)
     assert (static.has_overflow([weight]), static.loss_scale) == (False, 2**17)
+
+
+def test_scale_gradient_is_a_backward_hook_that_multiplies_by_the_scale(apex, device):
+    layer, x = nn.Bilinear(1, 1, 1, False, device), torch.ones(1, device=device, requires_grad=True)
+    nn.init.constant_(layer.weight, 3)
+    layer.register_full_backward_hook(apex.fp16_utils.LossScaler(128).scale_gradient)
+    layer(x, x.detach()).backward()  # the second input's gradient is None
+    assert (x.grad.item(), layer.weight.grad.item()) == (3 * 128, 1)

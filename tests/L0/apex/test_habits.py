@@ -325,3 +325,27 @@ def test_scripts_read_the_properties_and_undo_or_stub_the_handle(amp, start):
     assert torch.exp is original
     amp._amp_state.handle = types.SimpleNamespace()
     assert start("O1")[0].loss().item() == 1
+
+
+@levels
+def test_the_stash_says_whether_gradients_are_still_scaled(start, backward, level):
+    model, optimizer = start(level)
+    seen = [optimizer._amp_stash.params_have_scaled_gradients]
+    for delay in (True, True, False):
+        backward(model.loss(), optimizer, delay_unscale=delay)
+        seen.append(optimizer._amp_stash.params_have_scaled_gradients)
+    assert seen == [False, True, True, False]
+
+
+@levels
+@pytest.mark.parametrize(("clears", "scale"), [(False, 64), (True, 128)])
+def test_clear_overflow_state_hides_an_overflow_from_update_scale(
+    amp, start, backward, level, clears, scale
+):
+    model, optimizer = start(level)
+    scaler = amp._amp_state.loss_scalers[0]
+    backward(model.loss(1000), optimizer, delay_overflow_check=True)
+    assert scaler._has_overflow
+    if clears:
+        scaler.clear_overflow_state()
+    assert (scaler.update_scale(), scaler.loss_scale()) == (not clears, scale)

@@ -52,7 +52,7 @@ def test_an_import_that_scripts_make(statement):
         ("import apex.contrib.multihead_attn", "MultiheadAttention"),
         ("from apex.transformer import parallel_state", "megatron-core"),
         ("from apex.optimizers import FP16_Optimizer", "apex.fp16_utils.FP16_Optimizer"),
-        ("from apex.optimizers import FusedMixedPrecisionLamb", "FusedLAMB"),
+        ("from apex.optimizers import FusedLion", "FusedLAMB"),
         ("import apex.parallel.multiproc", "torchrun"),
         ("from amp_C import multi_tensor_lamb_mp", "apex.optimizers"),
         ("import apex.never_existed", "It has amp"),
@@ -105,7 +105,7 @@ SIGNATURES = {
     "adam_w_mode=True grad_averaging=True set_grad_none=True max_grad_norm=1.0 use_nvlamb=False",
     "optimizers.FusedNovoGrad": f"params {AVERAGES} eps=1e-08 weight_decay=0.0 amsgrad=False "
     "reg_inside_moment=False grad_averaging=True norm_type=2 init_zero=False set_grad_none=True",
-    "optimizers.FusedSGD": "params lr momentum=0 dampening=0 weight_decay=0 nesterov=False "
+    "optimizers.FusedSGD": "params lr=None momentum=0 dampening=0 weight_decay=0 nesterov=False "
     "wd_after_momentum=False materialize_master_grads=True set_grad_none=False",
     "optimizers.FusedAdagrad": "params lr=0.01 eps=1e-10 weight_decay=0.0 set_grad_none=True "
     "adagrad_w_mode=False",

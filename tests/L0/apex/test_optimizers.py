@@ -9,6 +9,7 @@ from torch import nn
 
 import amp
 from amp.scaling import readback
+from tests.rig import imitate_gpu
 
 COUNTING = ["FusedAdam", "FusedLAMB", "FusedNovoGrad"]
 
@@ -137,6 +138,98 @@ def test_capturable_takes_a_grad_scaler_without_asking_the_host(apex, device, dt
     take_steps(reference, twin, 2)
     torch.testing.assert_close(weight.detach(), twin.detach().to(dtype))
     assert scaler.get_scale() == 32
+
+
+@pytest.mark.parametrize("name", ["FusedAdam", "FusedMixedPrecisionLamb"])
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_a_grad_scalers_step_leaves_true_gradients(apex, device, name, unscales_first):
+    weight = nn.Parameter(torch.ones(2, device=device))
+    options = {"capturable": True} if name == "FusedAdam" else {}
+    optimizer = getattr(apex.optimizers, name)([weight], **options)
+    scaler = torch.amp.GradScaler(device.type, init_scale=64)
+    scaler.scale(weight.sum() * 3).backward()
+    if unscales_first:
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert weight.grad.tolist() == [3, 3]
+
+
+def lamb_by_hand(weight, grads, lr, count=0, eps=0.5, decay=0.01):
+    mean = square = 0
+    for step, grad in enumerate(grads, count + 1):
+        grad = grad / grad.norm().clamp(min=1)
+        mean, square = 0.9 * mean + 0.1 * grad, 0.999 * square + 0.001 * grad**2
+        update = mean / (1 - 0.9**step) / ((square / (1 - 0.999**step)).sqrt() + eps)
+        update = update + decay * weight
+        weight = weight - lr * weight.norm() / update.norm() * update
+    return weight
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("count", [0, 7])
+def test_mixed_precision_lamb_under_a_grad_scaler(apex, device, dtype, count, monkeypatch):
+    start = torch.tensor([1.0, -2.0], device=device)
+    grads = torch.tensor([[3, 4], [torch.inf, 0], [0.25, -0.5]], device=device)
+    weight = nn.Parameter(start.to(dtype, copy=True))
+    optimizer = apex.optimizers.FusedMixedPrecisionLamb([weight], 1e-2, count, eps=0.5)
+    optimizer.reduced_precision_dtype = None if dtype == torch.float32 else dtype
+    scaler = torch.amp.GradScaler(device.type, init_scale=64)
+    monkeypatch.setattr(scaler, "_maybe_opt_step", None)
+    if dtype == torch.bfloat16 and device.type == "cuda":  # whose check has no bf16 kernel
+        scaler, grads = torch.amp.GradScaler(enabled=False), grads[[0, 2]]
+    for grad in grads:
+        optimizer.zero_grad()
+        scaler.scale(weight.float() @ grad).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    want = lamb_by_hand(start.double(), grads[[0, -1]].double(), 1e-2, count).float()
+    saved = through_a_file(optimizer.state_dict())
+    torch.testing.assert_close(saved["amp"]["masters"][0] if "amp" in saved else weight, want)
+    assert torch.equal(weight, want.to(dtype)) or dtype == torch.float32
+    assert optimizer.param_groups[0]["step"].tolist() == [count + 2]
+
+
+def test_mixed_precision_lamb_resumes_and_restarts_its_schedule(apex):
+    def build():
+        weight = nn.Parameter(torch.tensor([1.0, -2.0]).half())
+        lamb = apex.optimizers.FusedMixedPrecisionLamb
+        return lamb([weight], 1e-4, reduced_precision_dtype=torch.float16), weight
+
+    first = build()
+    take_steps(*first, 3)
+    loaded, copied = build(), copy.deepcopy(first)
+    loaded[0].load_state_dict(saved := through_a_file(first[0].state_dict()))
+    for run in (first, loaded, copied):
+        take_steps(*run, 2)
+        torch.testing.assert_close(run[0].state_dict()["amp"], first[0].state_dict()["amp"])
+        assert run[0].param_groups[0]["step"].tolist() == [5]
+    saved["param_groups"][0]["step"].zero_()
+    saved["param_groups"][0]["lr"].fill_(0.5)
+    loaded[0].load_state_dict(saved)
+    assert [loaded[0].param_groups[0][key].item() for key in ("step", "lr")] == [0, 0.5]
+    with pytest.raises(ValueError, match="reduced_precision_dtype"):
+        first[0].reduced_precision_dtype = torch.float32
+
+
+def test_a_count_that_is_a_tensor_can_be_written_in_place(apex, device, monkeypatch):
+    imitate_gpu(monkeypatch)
+    weight = nn.Parameter(torch.ones(2, device=device))
+    optimizer = apex.optimizers.FusedAdam([weight])
+    take_steps(optimizer, weight, 2)
+    optimizer.param_groups[0]["step"] += 10
+    take_steps(optimizer, weight, 1)
+    assert optimizer.state[weight]["step"].item() == 13
+
+
+def test_sgd_needs_no_rate_of_its_own(apex, device):
+    a, b, c = (nn.Parameter(torch.ones(1, device=device)) for _ in range(3))
+    groups = [{"params": [a], "lr": 0.25}, {"params": [b], "lr": 0.5}]
+    optimizer = apex.optimizers.FusedSGD(groups, momentum=0.125)
+    with pytest.raises(ValueError, match="no lr"):
+        optimizer.add_param_group({"params": [c]})
+    (a + b).backward()
+    optimizer.step()
+    assert (a.item(), b.item(), len(optimizer.param_groups)) == (0.75, 0.5, 2)
 
 
 def test_a_capturable_rate_stays_one_tensor(apex, device):
