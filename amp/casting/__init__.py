@@ -7,7 +7,7 @@
 - widening, lookups, norms: half compute on a CPU
 - flags: when the O1 lists apply
 - decorators: the lists, for a user's own functions
-- conversion: a model's dtypes and `hooks`
+- conversion: a model's dtypes and `hooks`; graphs: those around a CUDA graph
 """
 
 from amp.casting.containers import cast_floats

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
-from amp.casting import hooks
+from amp.casting import graphs, hooks, patching
 from amp.casting.containers import FLOAT_DTYPES
 from amp.casting.settings import HALF_DTYPES
 from amp.torch_internals import casting as internals
@@ -35,6 +35,9 @@ class Conversion:
                 hooks.Hooks.remove_all(module)
         for module, hook in self.new_hooks:
             hook.attach(module)
+        graphs.follow(self.modules)
+        for owner in (torch.cuda, torch.cuda.graphs):
+            patching.decorate_until_reset(owner, "make_graphed_callables", graphs.taking_hooks)
 
 
 def plan_conversion(
@@ -77,6 +80,16 @@ def plan_conversion(
             if target is not None and buffer.dtype in FLOAT_DTYPES:
                 buffer_dtypes[buffer] = _buffer_dtype(module, buffer, target)
                 _check_convertible(module, name, buffer, buffer_dtypes[buffer])
+
+    targets: dict[Tensor, torch.dtype] = {**dtypes, **buffer_dtypes}  # type: ignore[dict-item]
+    for module in filter(graphs.is_graphed, modules):
+        if any(
+            targets.get(t, t.dtype) != t.dtype for t in (*module.parameters(), *module.buffers())
+        ):
+            raise RuntimeError(
+                f"This {type(module).__name__} went through make_graphed_callables, and its graph "
+                "would go on reading the weights from before the cast. Convert the model first."
+            )
 
     # Each hook goes in front of those before it.
     new_hooks: list[tuple[nn.Module, hooks.Hooks]] = []

@@ -27,6 +27,7 @@ _NAMESPACES: dict[str, Any] = {
 
 # Closing it takes back every change to torch, the last one first.
 _undo = contextlib.ExitStack()
+_undo_at_reset = contextlib.ExitStack()
 _registered: dict[tuple[int, str], tuple[Any, ListName]] = {}
 # An op keeps one wrapper for good: compilers know functions by their id.
 _wrappers: dict[tuple[Callable[..., Any], str], Callable[..., Any]] = {}
@@ -115,7 +116,15 @@ def deactivate() -> None:
 def reset() -> None:
     """Deactivate, and forget every registered function."""
     deactivate()
+    _undo_at_reset.close()
     _registered.clear()
+
+
+def decorate_until_reset(owner: Any, name: str, decorator: Callable[[Any], Any]) -> None:
+    """For what every level needs, O0 too. A second call changes nothing."""
+    if not hasattr(function := getattr(owner, name), "amp_decorated"):
+        vars(wrapper := decorator(function))["amp_decorated"] = True
+        _undo_at_reset.enter_context(_replaced(owner, name, wrapper))
 
 
 def lists_active() -> bool:

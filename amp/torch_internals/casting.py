@@ -1,15 +1,17 @@
 """The private parts of torch that the casting layer needs."""
 
+import contextlib
 import functools
 import types
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
+from torch.utils import _pytree
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -180,6 +182,29 @@ def remove_forward_hooks(module: nn.Module, is_ours: Callable[[object], bool]) -
         for key in [key for key, hook in hooks.items() if is_ours(hook)]:
             del hooks[key]
             options.pop(key, None)
+
+
+@contextlib.contextmanager
+def without_forward_hooks(
+    module: nn.Module, is_ours: Callable[[object], bool]
+) -> Iterator[list[Any]]:
+    """Yields the pre-hooks that are away. All come back in their old order."""
+    tables = [(hooks, dict(hooks)) for hooks in (module._forward_pre_hooks, module._forward_hooks)]
+    try:
+        for hooks, saved in tables:
+            for key in [key for key, hook in saved.items() if is_ours(hook)]:
+                del hooks[key]
+        yield list(filter(is_ours, tables[0][1].values()))
+    finally:
+        for hooks, saved in tables:
+            hooks.clear()
+            hooks.update(saved)
+
+
+def graphed_node(output: Any) -> Any:
+    """The autograd node of a forward that make_graphed_callables has replayed, or None."""
+    nodes = (getattr(leaf, "grad_fn", None) for leaf in _pytree.tree_leaves(output))
+    return next((node for node in nodes if node and node.name() == "GraphedBackward"), None)
 
 
 def without_compile_prefix(module_name: str) -> str:
