@@ -86,7 +86,7 @@ ALWAYS_FP32 = (
     *_names("""
         binary_cross_entropy ctc_loss multi_margin_loss multilabel_margin_loss
         cdist pdist cosine_similarity logcumsumexp quantile nanquantile histc histogram histogramdd
-        binomial stft polar complex view_as_complex
+        binomial stft polar complex view_as_complex angle igamma igammac lu_unpack
         cholesky cholesky_inverse cholesky_solve det logdet slogdet inverse pinverse geqrf orgqr
         ormqr qr svd lu_solve triangular_solve matrix_exp matrix_power nuclear_norm
         spmm hspmm smm sspaddmm sparse.mm sparse.addmm sparse.sampled_addmm
@@ -110,6 +110,7 @@ ALWAYS_FP32 = (
     *_names(
         """
         airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 erfcx i1 i1e log_ndtr ndtri zeta
+        gammainc gammaincc
         modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1
         scaled_modified_bessel_k0 scaled_modified_bessel_k1 spherical_bessel_j0
         chebyshev_polynomial_t chebyshev_polynomial_u chebyshev_polynomial_v
@@ -120,6 +121,9 @@ ALWAYS_FP32 = (
         "special.",
     ),
 )
+
+# The same, for ops that write to their first operand.
+IN_PLACE_FP32 = _names("igamma_ igammac_")
 
 # Half on a GPU; on a CPU they compute in fp32 and round the result, so that devices agree.
 NO_CPU_HALF_KERNEL = (

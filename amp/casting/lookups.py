@@ -1,7 +1,8 @@
 """Embeddings of a half table on a CPU, with their gradients added up in fp32.
 
 torch's CPU kernels add them in half, where the sum for a frequent token stops growing: in bf16
-after 256 equal terms. Its GPU kernels add in fp32.
+after 256 equal terms. Its GPU kernels add in fp32, but have no bf16 gradient for the
+weights of a bag's samples.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from amp.casting.operands import Args, Kwargs
 from amp.torch_internals import casting as internals
 
 _TABLE, _INDICES = (0, "weight"), (1, "indices")
+_BY_FREQUENCY, _SAMPLE_WEIGHTS = (3, "scale_grad_by_freq"), (6, "per_sample_weights")
 
 # Widening a table of up to this many rows costs less than finding those in use.
 _MAX_WHOLE_ROWS = 1024
@@ -45,6 +47,30 @@ def run(name: str, op: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     if isinstance(result, tuple):
         return result[0].to(table.dtype), *result[1:]
     return result.to(table.dtype)
+
+
+def trains_sample_weights(args: Args, kwargs: Kwargs) -> bool:
+    weights = operands.get(args, kwargs, _SAMPLE_WEIGHTS)
+    return weights is not None and weights.requires_grad
+
+
+def run_weighted_bag(op: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """An fp32 bag over a table with one row for each sample, which takes no wait to make."""
+    padding_slot, sparse_slot = lists.LOOKUPS["embedding_bag"]
+    slots = _TABLE, _INDICES, _BY_FREQUENCY, sparse_slot, padding_slot
+    table, indices, by_frequency, sparse, padding = (operands.get(args, kwargs, s) for s in slots)
+    padding = -1 if padding is None else padding % len(table)
+    rows = torch.embedding(table, indices.flatten(), padding, bool(by_frequency), bool(sparse))
+    rows = rows.masked_fill(indices.reshape(-1, 1) == padding, 0)
+    positions = torch.arange(len(rows), dtype=indices.dtype, device=indices.device)
+    for slot, value in zip(
+        slots, (rows, positions.view_as(indices), False, False, None), strict=True
+    ):
+        if operands.get(args, kwargs, slot) is not None:
+            args, kwargs = operands.put(args, kwargs, slot, value)
+    args, kwargs = operands.convert(args, kwargs, Tensor.float)
+    bags, *rest = op(*args, **kwargs)
+    return bags.to(table.dtype), *rest
 
 
 def _can_pick_rows(table: Tensor, indices: Tensor) -> bool:

@@ -110,7 +110,7 @@ def compact_rnn_weights(op: str, args: Args) -> Args:
     packed = isinstance(args[1], Tensor) and not args[1].is_floating_point()
     position = 3 if packed else 2
     weights, has_biases, layers, _, _, bidirectional = args[position : position + 6]
-    if not torch.backends.cudnn.is_acceptable(weights[0]) or internals.is_transforming():
+    if internals.is_transforming() or not internals.cudnn_runs_rnn(weights[0]):
         return args
     if len({weight.untyped_storage().data_ptr() for weight in weights}) == 1:
         return args

@@ -101,6 +101,8 @@ def _action(
     mixed = len(dtypes) > 1
     if rules.ignores(dtypes):
         return "CALL"
+    if rules.in_place_fp32 or (rules.bag and lead is torch.bfloat16):
+        return "PYTHON"
     if rules.assigns:
         return "PYTHON" if mixed else "CALL"
     if half is not None and rules.banned and settings.ban:

@@ -18,6 +18,7 @@ _WIDENED = frozenset({*lists.HALF, "bilinear"} - {"prelu", "addr"})
 _REPAIRED = frozenset(
     {
         *lists.ALWAYS_FP32,
+        *lists.IN_PLACE_FP32,
         *lists.NO_CPU_HALF_KERNEL,
         *lists.PROMOTE,
         *lists.FOLLOW,
@@ -48,6 +49,7 @@ class Rules:
     autocasts: bool
     banned: bool
     always_fp32: bool
+    in_place_fp32: bool
     promotes: bool
     leader: Slot | None
     mask: Slot | None
@@ -57,6 +59,7 @@ class Rules:
     running_norm: bool
     no_cpu_kernel: bool
     lookup: bool
+    bag: bool
     fp32_weights: bool
     widened: bool
     assigns: bool
@@ -108,6 +111,7 @@ def rules_of(name: str) -> Rules:
         autocasts=name in lists.NATIVE_AUTOCAST,
         banned=name in lists.BANNED,
         always_fp32=name in lists.ALWAYS_FP32,
+        in_place_fp32=name in lists.IN_PLACE_FP32,
         promotes=name in lists.PROMOTE,
         leader=lists.FOLLOW.get(name),
         mask=lists.MASKS.get(name),
@@ -117,6 +121,7 @@ def rules_of(name: str) -> Rules:
         running_norm=name in lists.RUNNING_NORMS,
         no_cpu_kernel=name in lists.NO_CPU_HALF_KERNEL,
         lookup=name in lists.LOOKUPS,
+        bag=name == "embedding_bag",
         fp32_weights=name in lists.FP32_WEIGHTS_ON_CPU,
         widened=name in _WIDENED,
         assigns=name == "__setitem__",

@@ -33,6 +33,9 @@ class _Treatment:
         dtypes = {tensor.dtype for tensor in tensors}
         if rules.ignores(dtypes):
             return self.op(*args, **kwargs)
+        if rules.in_place_fp32:
+            wide_args, wide_kwargs = operands.convert(args, kwargs, Tensor.float)
+            return args[0].copy_(self.op(*wide_args, **wide_kwargs))
 
         half = flags.list_dtype(tensors[0]) if settings.list_devices else None
         if half is not None and rules.banned and settings.ban:
@@ -53,6 +56,8 @@ class _Treatment:
                 args, kwargs = repairs.fit_mask(args, kwargs, rules.mask, dtype)
             args, kwargs = operands.cast(args, kwargs, dtype, self.name)
             tensors = operands.find(args, kwargs)
+        if rules.bag and dtype is torch.bfloat16 and lookups.trains_sample_weights(args, kwargs):
+            return lookups.run_weighted_bag(self.op, args, kwargs)
         form = rules.cpu_form(dtype) if tensors[0].is_cpu else None
         if form == "lookup":
             return lookups.run(self.name, self.op, args, kwargs)

@@ -211,6 +211,17 @@ def without_compile_prefix(module_name: str) -> str:
     return ".".join(part for part in module_name.split(".") if part != "_orig_mod")
 
 
+def cudnn_runs_rnn(weight: Tensor) -> bool:
+    """As torch's C++ decides. Its `flatten_parameters` goes by an older rule, without bf16."""
+    if weight.dtype is not torch.bfloat16:
+        return torch.backends.cudnn.is_acceptable(weight)
+    return (
+        torch.cudnn_is_acceptable(weight)
+        and (torch.backends.cudnn.version() or 0) >= 91300
+        and torch.cuda.get_device_capability(weight.device) >= (8, 0)
+    )
+
+
 def flatten_for_cudnn(
     op: str, weights: Sequence[Tensor], has_biases: bool, layers: int, bidirectional: bool
 ) -> None:
