@@ -3,8 +3,10 @@
 - lists: which op gets which treatment; rules: what follows from that for given dtypes
 - patching: puts a `stand_in` in the place of each such op
 - treatments: what a call then does, with `operands` and `repairs`
+- concerns: what dtypes do not show about a call; sums: those over repeated indices
 - routes: the rules as tables, from which the native stand-ins serve the common calls
 - widening, lookups, norms: half compute on a CPU
+- exporting: what an exported graph must hold
 - flags: when the O1 lists apply
 - decorators: the lists, for a user's own functions
 - conversion: a model's dtypes and `hooks`; graphs: those around a CUDA graph

@@ -85,6 +85,8 @@ def list_dtype(tensor: Tensor) -> torch.dtype | None:
     if torch.compiler.is_dynamo_compiling():
         enabled = torch.is_autocast_enabled(device_type)
         return torch.get_autocast_dtype(device_type) if enabled else None
+    if torch.compiler.is_exporting() and internals.exports_uncast_block(device_type):
+        return None
     if not torch.is_autocast_enabled(device_type):
         return settings.half_dtype if on_by_default() else None
     if get_worker_info() is not None:

@@ -2,13 +2,17 @@
 
 A bare name stands for all its spellings: `torch.x`, `Tensor.x`, `nn.functional.x` and the C
 function behind them. Functions that torch writes in Python are covered through the ops they
-call: `F.normalize` through `linalg.vector_norm`, `F.interpolate` through `upsample_*`. A dotted
+call: `F.softmin` through `softmax`, `F.interpolate` through `upsample_*`. A dotted
 name is one attribute below `torch`. Names that the installed torch lacks are passed over.
 """
 
 from amp.torch_internals.casting import (
     ANTIALIAS_OPS,
+    CONVOLUTION_OP,
     DISTRIBUTION_OPS,
+    FAKE_QUANTIZATION_OPS,
+    FLASH_ATTENTION_OP,
+    GROUPED_PRODUCT_OP,
     INTERPOLATE_OPS,
     LU_OP,
     WEIGHT_NORM_OP,
@@ -20,6 +24,10 @@ def _names(text: str, prefix: str = "") -> tuple[str, ...]:
 
 
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+GENERAL_CONVOLUTIONS = (
+    CONVOLUTION_OP,
+    *_names("convolution cudnn_convolution cudnn_convolution_transpose"),
+)
 RECURRENT_LAYERS = _names("lstm gru rnn_tanh rnn_relu")
 RECURRENT_CELLS = _names("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 PRODUCTS = _names("""
@@ -29,24 +37,42 @@ PRODUCTS = _names("""
 LOSSES = _names("""
     binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss hinge_embedding_loss
     huber_loss kl_div l1_loss margin_ranking_loss mse_loss nll_loss_nd poisson_nll_loss
-    smooth_l1_loss soft_margin_loss triplet_margin_loss
+    nll_loss nll_loss2d smooth_l1_loss soft_margin_loss triplet_margin_loss
+    nn.functional.triplet_margin_with_distance_loss
     nn.functional.gaussian_nll_loss nn.functional.multilabel_soft_margin_loss
 """)
 NORMS = _names("layer_norm native_layer_norm group_norm native_group_norm rms_norm")
 SAMPLERS = _names("grid_sampler grid_sampler_2d grid_sampler_3d")
+BLENDS = _names("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d")
+# Written in Python, with a power in between that can pass fp16's range when the result does not.
+POWER_MEANS = _names(
+    "normalize local_response_norm lp_pool1d lp_pool2d lp_pool3d", "nn.functional."
+)
 
 # ---- O1: the cast lists ----
 
 HALF = (
     *CONVOLUTIONS,
+    *GENERAL_CONVOLUTIONS,
     *PRODUCTS,
     *RECURRENT_LAYERS,
     *RECURRENT_CELLS,
     *_names("linear conv_tbc prelu scaled_dot_product_attention"),
+    FLASH_ATTENTION_OP,
+    GROUPED_PRODUCT_OP,
 )
 
+# Where the left factor is. If its last size is 1, the product is an outer one, and is not cast.
+LEFT_FACTORS = {
+    **dict.fromkeys(_names("matmul __matmul__ linalg.matmul mm bmm mv inner linear"), (0, "input")),
+    "addmm": (1, "mat1"),
+    "addmv": (1, "mat"),
+    "baddbmm": (1, "batch1"),
+}
+
 # These take `dtype=`, which spares an fp32 copy of the input.
-FP32_BY_ARGUMENT = _names("softmax log_softmax sum nansum prod cumsum cumprod")
+# Not cumsum: its gradient would then be summed in half.
+FP32_BY_ARGUMENT = _names("softmax log_softmax sum nansum prod")
 
 FP32_POINTWISE = _names("""
     acos asin cosh erfinv exp exp2 expm1 log log10 log1p log2 pow reciprocal rsqrt sinh tan
@@ -58,14 +84,14 @@ FP32 = (
     *LOSSES,
     *NORMS,
     *SAMPLERS,
+    *BLENDS,
+    *POWER_MEANS,
     *_names("""
-        Tensor.__pow__ softplus logsumexp logcumsumexp std var std_mean var_mean
+        Tensor.__pow__ softplus cumsum cumprod logsumexp logcumsumexp std var std_mean var_mean
         norm frobenius_norm dist renorm cosine_similarity pairwise_distance
         linalg.norm linalg.vector_norm special.softmax special.log_softmax special.logsumexp
         square arccos arcsin special.erfinv special.exp2 special.expm1 special.log1p
-        nn.functional.local_response_norm
-        upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
-        upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
+        nn.functional.gumbel_softmax upsample_nearest1d upsample_nearest2d upsample_nearest3d
     """),
     *INTERPOLATE_OPS,
 )
@@ -81,9 +107,13 @@ NATIVE_AUTOCAST = (*CONVOLUTIONS, "linear", "scaled_dot_product_attention")
 ALWAYS_FP32 = (
     LU_OP,
     *DISTRIBUTION_OPS,
+    *FAKE_QUANTIZATION_OPS,
     # In fp16, the mean over more than 65504 targets divides by inf, and its gradient is zero.
     *LOSSES,
+    # The gradient is the exponential of the input less the result, which must not be rounded.
+    *_names("logsumexp special.logsumexp"),
     *_names("""
+        multinomial quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic
         binary_cross_entropy ctc_loss multi_margin_loss multilabel_margin_loss
         cdist pdist cosine_similarity logcumsumexp quantile nanquantile histc histogram histogramdd
         binomial stft polar complex view_as_complex angle igamma igammac lu_unpack
@@ -125,6 +155,45 @@ ALWAYS_FP32 = (
 # The same, for ops that write to their first operand.
 IN_PLACE_FP32 = _names("igamma_ igammac_")
 
+# On every device these compute in fp32 and round the result: torch makes their sums in half.
+FP32_INSIDE = _names("""
+    index_add index_add_ index_reduce index_reduce_ index_put index_put_ put put_ segment_reduce
+    scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ col2im
+    cumsum cumsum_ cumprod cumprod_ addbmm addbmm_ cov corrcoef nn.functional.gumbel_softmax
+""")
+
+# The same in fp16, where a count, or a power in the op or in its gradient, passes the range.
+FP32_INSIDE_FP16 = (
+    *POWER_MEANS,
+    *_names("""
+        norm linalg.norm linalg.vector_norm dist pairwise_distance renorm nanmean
+        acosh arccosh asinh arcsinh atan arctan atan2 arctan2 sinc special.sinc
+    """),
+)
+
+# Ops whose gradient adds up all the reads of an element, and the argument that says which it reads.
+REPEATED_READS = {
+    **dict.fromkeys(("index_select", "gather"), (2, "index")),
+    **dict.fromkeys((*BLENDS, *SAMPLERS), (0, "input")),
+    "take": (1, "index"),
+    "take_along_dim": (1, "indices"),
+    "repeat_interleave": (1, "repeats"),
+    "pad": (1, "pad"),
+}
+
+# An op of the last three lists needs no repair if this argument is None or one of these values.
+_PLAIN_ORDERS = (1, 2, float("inf"))
+HARMLESS_OPTIONS = {
+    **dict.fromkeys(_names("index_put index_put_ put put_"), ((3, "accumulate"), (False,))),
+    **dict.fromkeys(("scatter", "scatter_"), ((4, "reduce"), ())),
+    **dict.fromkeys(("linalg.norm", "linalg.vector_norm"), ((1, "ord"), _PLAIN_ORDERS)),
+    **dict.fromkeys(("dist", "pairwise_distance"), ((2, "p"), _PLAIN_ORDERS)),
+    "pad": ((2, "mode"), ("constant", "reflect", "circular")),
+}
+
+# In fp16 a draw can round to zero, whose logarithm is Gumbel noise of inf.
+POSITIVE_DRAWS = ("exponential_",)
+
 # Half on a GPU; on a CPU they compute in fp32 and round the result, so that devices agree.
 NO_CPU_HALF_KERNEL = (
     *_names("avg_pool3d rrelu rrelu_"),
@@ -132,7 +201,7 @@ NO_CPU_HALF_KERNEL = (
     # These do have one, but it works out coordinates, or sums over a window or over time, in half.
     *SAMPLERS,
     *RECURRENT_LAYERS,
-    "adaptive_avg_pool3d",
+    *_names("adaptive_avg_pool3d log_softmax special.log_softmax prod"),
 )
 
 # These need no repair on any other device.
@@ -166,10 +235,12 @@ LOOKUPS = {
 # Ops that refuse mixed dtypes, and follow the operand at this position or keyword. A layer
 # follows its weight, so that one fp32 tensor does not turn the rest of a half model into fp32.
 FOLLOW = {
-    **dict.fromkeys((*CONVOLUTIONS, "linear", "conv_tbc"), (1, "weight")),
+    **dict.fromkeys((*CONVOLUTIONS, *GENERAL_CONVOLUTIONS, "linear", "conv_tbc"), (1, "weight")),
     **dict.fromkeys(RECURRENT_CELLS, (2, "w_ih")),
     "addmm": (2, "mat2"),
-    "scaled_dot_product_attention": (2, "value"),
+    GROUPED_PRODUCT_OP: (1, "mat2"),
+    **dict.fromkeys(("scaled_dot_product_attention", FLASH_ATTENTION_OP), (2, "value")),
+    "fused_moving_avg_obs_fake_quant": (3, "running_min"),
     **dict.fromkeys(LOOKUPS, (0, "weight")),
     **dict.fromkeys(
         _names("""

@@ -21,6 +21,9 @@ _BY_FREQUENCY, _SAMPLE_WEIGHTS = (3, "scale_grad_by_freq"), (6, "per_sample_weig
 # Widening a table of up to this many rows costs less than finding those in use.
 _MAX_WHOLE_ROWS = 1024
 
+# Bound before any wrapper is installed.
+_index_select = torch.index_select
+
 
 def run(name: str, op: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     padding_slot, sparse_slot = lists.LOOKUPS[name]
@@ -35,7 +38,7 @@ def run(name: str, op: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     if _can_pick_rows(table, indices) and len(table) > _MAX_WHOLE_ROWS:
         # Only the rows in use are widened, however large the table.
         rows, indices = torch.unique(indices, return_inverse=True)
-        args, kwargs = operands.put(args, kwargs, _TABLE, table.index_select(0, rows))
+        args, kwargs = operands.put(args, kwargs, _TABLE, _index_select(table, 0, rows))
         args, kwargs = operands.put(args, kwargs, _INDICES, indices)
         if padding is not None and (padding >= 0 or name == "embedding_bag"):
             found = (rows == padding % len(table)).nonzero()

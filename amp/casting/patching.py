@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from amp.casting import cpu, flags, lists, routes, rules, treatments
+from amp.casting import cpu, flags, lists, repairs, routes, rules, treatments
 from amp.casting.decorators import ListName, with_casts
 from amp.casting.settings import HALF_DTYPES, Settings, settings
 from amp.casting.stand_in import stand_in
@@ -184,6 +184,8 @@ def _install(new: Settings) -> None:
     _set(new)
     for name in rules.names_to_wrap():
         _wrap(name)
+
+    _undo.callback(internals.precede_mapped_norm_gradients(repairs.match_mapped_norm_gradient))
 
     # The fused inference path of torch's transformer layers goes around every wrapper.
     _undo.callback(

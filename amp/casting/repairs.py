@@ -16,7 +16,7 @@ LARGEST = {dtype: torch.finfo(dtype).max for dtype in HALF_DTYPES}
 SMALLEST = {dtype: torch.finfo(dtype).tiny * torch.finfo(dtype).eps for dtype in HALF_DTYPES}
 
 # Bound before any wrapper is installed.
-_clamp, _where = torch.clamp, torch.where
+_clamp, _clamp_, _where = torch.clamp, torch.clamp_, torch.where
 
 
 # ---- numbers that half cannot hold ----
@@ -85,6 +85,11 @@ def fit_assigned(target: Tensor, value: Any) -> Any:
     return value
 
 
+def keep_positive(drawn: Tensor) -> None:
+    if drawn.dtype is torch.float16:
+        _clamp_(drawn, min=SMALLEST[drawn.dtype])
+
+
 # ---- mixed dtypes that need more than one cast for all ----
 
 _WEIGHT, _BIAS, _MEAN = (1, "weight"), (2, "bias"), (3, "running_mean")
@@ -102,6 +107,13 @@ def match_running_norm(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         if tensor is not None and tensor.dtype is not dtype and tensor.dtype in operands.CASTABLE:
             args, kwargs = operands.put(args, kwargs, slot, tensor.to(dtype))
     return args, kwargs
+
+
+def match_mapped_norm_gradient(args: Args) -> Args:
+    """The kernels take a half input with fp32 weights, but vmap's rules for their gradients not."""
+    if len({tensor.dtype for tensor in operands.find(args, {})}) > 1:
+        args, _ = operands.convert(args, {}, Tensor.float)
+    return args
 
 
 def compact_rnn_weights(op: str, args: Args) -> Args:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from amp.casting import flags, lists, repairs, widening
+from amp.casting.concerns import contracts
 from amp.casting.operands import CASTABLE
-from amp.casting.rules import Rules, contracts
+from amp.casting.rules import Rules
 from amp.casting.settings import HALF_DTYPES, settings
 from amp.torch_internals import casting as internals
 from amp.torch_internals import direct
@@ -48,6 +49,7 @@ def route(module: Any, rules: Rules) -> Any:
             )
             for dtype in HALF_DTYPES
         ]
+        kind, slot, harmless = rules.concern
         _routes[rules] = module.Route(
             table=_table(module, rules, repr(settings)),
             lead_position=position,
@@ -56,6 +58,7 @@ def route(module: Any, rules: Rules) -> Any:
             first_number=2 if rules.assigns else 0,  # An index may be any size.
             autocasts=rules.autocasts,
             is_listed=contracts if rules.einsum else None,
+            concern=module.Concern(getattr(module.Kind, kind), *slot, harmless),
         )
     return _routes[rules]
 
@@ -124,7 +127,11 @@ def _action(
 
     dtype = rules.target(dtypes, some if hidden_leader else lead, half)
     if dtype is None:
-        return "CALL"
+        return "PYTHON" if rules.draws and lead is torch.float16 else "CALL"
+    if dtype in rules.fp32_inside and rules.concern.kind != "OPTION":
+        return "PYTHON"
+    if rules.grouped and dtype in HALF_DTYPES:
+        return "PYTHON"
     form = rules.cpu_form(dtype) if on_cpu else None
     if form and (form != "maybe wide" or widening.may_pay_off(rules.attention, dtype, small)):
         return "PYTHON"

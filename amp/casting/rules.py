@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 
 from amp.casting import lists
+from amp.casting.concerns import Concern, concern_of
 from amp.casting.operands import Slot
 from amp.casting.settings import HALF_DTYPES, settings
 
@@ -19,6 +20,10 @@ _REPAIRED = frozenset(
     {
         *lists.ALWAYS_FP32,
         *lists.IN_PLACE_FP32,
+        *lists.FP32_INSIDE,
+        *lists.FP32_INSIDE_FP16,
+        *lists.REPEATED_READS,
+        *lists.POSITIVE_DRAWS,
         *lists.NO_CPU_HALF_KERNEL,
         *lists.PROMOTE,
         *lists.FOLLOW,
@@ -66,6 +71,11 @@ class Rules:
     attention: bool
     einsum: bool
     lerp: bool
+    fp32_inside: tuple[torch.dtype, ...]
+    reads: bool
+    draws: bool
+    grouped: bool
+    concern: Concern
 
     def ignores(self, dtypes: Set[torch.dtype]) -> bool:
         """Whether operands of these dtypes are left alone, lists or no lists."""
@@ -84,7 +94,7 @@ class Rules:
             return torch.float32
         if self.leader is not None or self.recurrent:
             return leader
-        if self.promotes or self.no_cpu_kernel:
+        if self.promotes or self.no_cpu_kernel or self.fp32_inside or self.reads:
             return next(iter(dtypes)) if len(dtypes) == 1 else torch.float32
         return None
 
@@ -99,6 +109,12 @@ class Rules:
         if self.no_cpu_kernel:
             return "wide"
         return "maybe wide" if self.widened else None
+
+
+def _fp32_inside(name: str) -> tuple[torch.dtype, ...]:
+    if name in lists.FP32_INSIDE_FP16:
+        return (torch.float16,)
+    return HALF_DTYPES if name in lists.FP32_INSIDE else ()
 
 
 @functools.cache
@@ -128,12 +144,9 @@ def rules_of(name: str) -> Rules:
         attention=name == "scaled_dot_product_attention",
         einsum=name == "einsum",
         lerp=name in ("lerp", "lerp_"),
+        fp32_inside=_fp32_inside(name),
+        reads=name in lists.REPEATED_READS,
+        draws=name in lists.POSITIVE_DRAWS,
+        grouped=name == lists.GROUPED_PRODUCT_OP,
+        concern=concern_of(name),
     )
-
-
-@functools.lru_cache(256)
-def contracts(equation: str) -> bool:
-    """Whether an einsum is a matrix product. Positions times frequencies, say, must stay fp32."""
-    inputs, _, output = equation.partition("->")
-    labels = [label for term in inputs.split(",") for label in set(term) if label.isalpha()]
-    return any(labels.count(label) > 1 for label in labels if label not in output)

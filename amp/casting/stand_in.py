@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
-from amp.casting import routes
+from amp.casting import exporting, routes
 from amp.casting.operands import Args, Kwargs
 from amp.casting.rules import Rules
 from amp.casting.settings import settings
@@ -36,7 +36,10 @@ class StandIn:
             return self.__wrapped__(*args, **kwargs)
         # A subclass sees the call first, as under autocast, and may ask `func is F.linear`.
         values = (*args, *kwargs.values()) if kwargs else args
-        if has_torch_function(values):
+        if has_torch_function(values) and not (
+            internals.knows_only_the_original(self.__wrapped__, values)
+            or (exporting.is_at_o1() and not internals.has_foreign_class(values))
+        ):
             return handle_torch_function(self, values, *args, **kwargs)
         return self._treat(args, kwargs)
 
@@ -100,10 +103,14 @@ def stand_in(
     if is_method or not isinstance(op, FunctionType):
         return wrapper
 
+    names = op.__code__.co_varnames[: op.__code__.co_argcount]
+
     # TorchScript compiles an op that torch wrote in Python only if it finds a function there.
     @functools.wraps(op)
     @internals.never_compile_alone
     def function(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == len(names) and names[-1:] == ("out",):
+            return wrapper(*args[:-1], out=args[-1], **kwargs)  # It must not pass for an operand.
         return wrapper(*args, **kwargs)
 
     function.__module__, function.__name__, function.__qualname__ = path, name, name

@@ -6,10 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp.casting import flags, lookups, norms, operands, repairs, widening
+from amp.casting import (
+    concerns,
+    exporting,
+    flags,
+    lookups,
+    norms,
+    operands,
+    repairs,
+    sums,
+    widening,
+)
 from amp.casting.operands import Args, Kwargs
-from amp.casting.rules import contracts, rules_of
+from amp.casting.rules import rules_of
 from amp.casting.settings import HALF_DTYPES, settings
+from amp.torch_internals import casting as internals
 
 
 def treatment(name: str, op: Callable[..., Any]) -> Callable[[Args, Kwargs], Any]:
@@ -20,7 +31,8 @@ def treatment(name: str, op: Callable[..., Any]) -> Callable[[Args, Kwargs], Any
 
 class _Treatment:
     def __init__(self, name: str, op: Callable[..., Any]) -> None:
-        self.name, self.op, self.rules = name, op, rules_of(name)
+        self.name, self.rules = name, rules_of(name)
+        self.op = exporting.protecting(op) if self.rules.autocasts else op
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
         rules = self.rules
@@ -48,6 +60,16 @@ class _Treatment:
                 return norms.run(self.name, self.op, args, kwargs)
             return self.op(*args, **kwargs)
 
+        if rules.draws:
+            drawn = self.op(*args, **kwargs)
+            repairs.keep_positive(tensors[0])
+            return drawn
+        narrows = half is not None and rules.half and torch.float32 in dtypes
+        if narrows and concerns.is_outer_product(self.name, args, kwargs, tensors):
+            args, kwargs = operands.cast(args, kwargs, torch.float32, self.name)
+            with internals.without_autocast():
+                return self.op(*args, **kwargs)
+
         dtype = self._target(args, kwargs, tensors, dtypes, half)
         if dtype is None:
             return self.op(*args, **kwargs)
@@ -56,6 +78,27 @@ class _Treatment:
                 args, kwargs = repairs.fit_mask(args, kwargs, rules.mask, dtype)
             args, kwargs = operands.cast(args, kwargs, dtype, self.name)
             tensors = operands.find(args, kwargs)
+        return self._compute(args, kwargs, tensors, dtype)
+
+    def _compute(
+        self, args: Args, kwargs: Kwargs, tensors: list[Tensor], dtype: torch.dtype
+    ) -> Any:
+        """With all operands in `dtype`, make up for what torch's kernel would do badly."""
+        rules = self.rules
+        if _names_dtype(args, kwargs) or any(map(internals.is_opaque, tensors)):
+            return self.op(*args, **kwargs)
+        if not concerns.is_harmless(rules.concern, args, kwargs):
+            if dtype in rules.fp32_inside:
+                run = sums.add if self.name.startswith("index_add") else widening.run
+                return run(self.name, self.op, args, kwargs, tensors)
+            if (
+                rules.reads
+                and dtype in HALF_DTYPES
+                and not (rules.no_cpu_kernel and tensors[0].is_cpu)
+            ):
+                return sums.read(self.name, self.op, args, kwargs, tensors)
+        if rules.grouped and dtype in HALF_DTYPES:
+            return widening.run_grouped(self.name, self.op, args, kwargs, tensors)
         if rules.bag and dtype is torch.bfloat16 and lookups.trains_sample_weights(args, kwargs):
             return lookups.run_weighted_bag(self.op, args, kwargs)
         form = rules.cpu_form(dtype) if tensors[0].is_cpu else None
@@ -63,9 +106,7 @@ class _Treatment:
             return lookups.run(self.name, self.op, args, kwargs)
         if form == "norm":
             return norms.run(self.name, self.op, args, kwargs)
-        if form == "wide" or (
-            form and widening.pays_off(rules.attention, tensors) and not _names_dtype(args, kwargs)
-        ):
+        if form == "wide" or (form and widening.pays_off(rules.attention, tensors)):
             return widening.run(self.name, self.op, args, kwargs, tensors)
         if rules.recurrent and tensors[0].is_cuda and not kwargs:
             args = repairs.compact_rnn_weights(self.name, args)
@@ -88,7 +129,7 @@ class _Treatment:
         has_scalar_weight = rules.lerp and len(tensors) == 3 and tensors[2].dim() == 0
         if has_scalar_weight and tensors[0].dtype is tensors[1].dtype:
             return None  # torch takes it in any dtype, and 0.9999 would be 1 in half.
-        if half is not None and rules.einsum and not contracts(args[0]):
+        if half is not None and rules.einsum and not concerns.contracts(args[0]):
             half = None
         # A recurrent layer's weights come last.
         leader = operands.get(args, kwargs, rules.leader) if rules.leader else tensors[-1]
@@ -115,6 +156,8 @@ class _Treatment:
         mixed = bool(dtypes and written) and len(dtypes | written) > 1
         needs_fp32 = self.rules.always_fp32 or self.rules.no_cpu_kernel
         no_kernel = needs_fp32 and not dtypes <= {torch.float32}
+        if not concerns.is_harmless(self.rules.concern, args, kwargs):
+            no_kernel |= not dtypes.isdisjoint(self.rules.fp32_inside)
         if not (mixed or no_kernel) or _names_dtype(args, kwargs):
             return self.op(*args, **kwargs)
         args, rest = operands.cast(args, rest, torch.float32, self.name)

@@ -21,7 +21,7 @@ Op = Callable[..., Any]
 Grads = tuple[Tensor | None, ...]
 
 # Bound before any wrapper is installed.
-_matmul, _sum = torch.matmul, torch.sum
+_convolution, _matmul, _sum = torch.convolution, torch.matmul, torch.sum
 
 # If every operand has fewer elements, the copies cost more than the slow kernel. For square
 # matrices, this many mean 2**15 multiply-adds.
@@ -57,14 +57,25 @@ def _has_fixed_shape(tensor: Tensor) -> bool:
 
 
 def run(name: str, op: Op, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Any:
+    masks = name == "scaled_dot_product_attention"
     with internals.without_autocast():
-        if name in _LEAN_FORMS and _can_use_function(name, (*args, *kwargs.values())):
+        if name in _LEAN_FORMS and can_use_function(*args, *kwargs.values(), masks=masks):
             result = _LEAN_FORMS[name](op, *args, **kwargs)
             if result is not None:
                 return result
         result = _plain(op, args, kwargs, tensors[0].dtype)
     in_place = name.endswith("_") and not name.endswith("__")
     return tensors[0].copy_(result) if in_place else result
+
+
+def run_grouped(name: str, op: Op, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Any:
+    """A grouped product needs rows of whole 16-byte units: 4 elements in fp32, but 8 in half."""
+    # A compiler takes this op in bf16 only.
+    if not internals.is_compiling():
+        misaligned = any(step > 1 and step % 8 for tensor in tensors for step in tensor.stride())
+        if misaligned or (tensors[0].is_cpu and pays_off(False, tensors)):
+            return run(name, op, args, kwargs, tensors)
+    return op(*args, **kwargs)
 
 
 def _plain(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
@@ -75,9 +86,9 @@ def _plain(op: Op, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> Any:
     return result.to(dtype) if isinstance(result, Tensor) else result
 
 
-def _can_use_function(name: str, values: Args) -> bool:
+def can_use_function(*values: Any, masks: bool = False) -> bool:
     # Any other dtype is a mistake, and the plain form lets torch say so.
-    allowed = (*HALF_DTYPES, torch.bool) if name == "scaled_dot_product_attention" else HALF_DTYPES
+    allowed = (*HALF_DTYPES, torch.bool) if masks else HALF_DTYPES
     return not internals.is_transforming() and all(
         type(value) in (Tensor, nn.Parameter)
         and value.dtype in allowed
@@ -186,7 +197,7 @@ class _Convolution(torch.autograd.Function):
         weight, bias = weight.float(), _wide(bias)
         return _join(
             [
-                torch.convolution(part.float(), weight, bias, *geometry).to(x.dtype)
+                _convolution(part.float(), weight, bias, *geometry).to(x.dtype)
                 for (part,) in _split_batch(weight, x)
             ]
         )

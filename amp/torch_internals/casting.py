@@ -31,6 +31,12 @@ INTERPOLATE_OPS = (
 )
 DISTRIBUTION_OPS = ("_standard_gamma", "_sample_dirichlet", "_dirichlet_grad")
 LU_OP, WEIGHT_NORM_OP = "_lu_with_info", "_weight_norm"
+CONVOLUTION_OP, GROUPED_PRODUCT_OP = "_convolution", "_grouped_mm"
+FLASH_ATTENTION_OP = "_scaled_dot_product_flash_attention"
+FAKE_QUANTIZATION_OPS = (
+    "_fake_quantize_learnable_per_tensor_affine",
+    "_fake_quantize_learnable_per_channel_affine",
+)
 
 # The function through which both kinds of checkpoint record the autocast state.
 CHECKPOINT_STATE_READER = (torch.utils.checkpoint, "_get_autocast_kwargs")
@@ -64,6 +70,27 @@ def is_wrapper_subclass(tensor: Tensor) -> bool:
     return hasattr(tensor, "__tensor_flatten__")
 
 
+def is_opaque(tensor: Tensor) -> bool:
+    """Whether its class does ops in its own way, on values that its dtype may not describe."""
+    own_ops = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return own_ops and has_foreign_class([tensor])
+
+
+def has_foreign_class(values: Sequence[object]) -> bool:
+    """torch's own subclasses are sharded, jagged or traced tensors, with ordinary values."""
+    return any(
+        isinstance(value, Tensor) and type(value).__module__.partition(".")[0] != "torch"
+        for value in values
+    )
+
+
+def knows_only_the_original(op: object, values: Sequence[object]) -> bool:
+    """Whether a subclass among `values` compares by identity with a name that amp leaves alone."""
+    return op is _C._nn.scaled_dot_product_attention and any(
+        isinstance(value, Tensor) and value.is_nested for value in values
+    )
+
+
 # ---- what the current thread is doing ----
 
 
@@ -78,10 +105,15 @@ def is_compiling() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
+def is_mapping() -> bool:
+    """Whether vmap, or another of torch.func's transforms, is at work."""
+    return _C._are_functorch_transforms_active()
+
+
 def is_transforming() -> bool:
     """Whether vmap, forward-mode AD or a tracer is looking at the ops that run."""
     return (
-        _C._are_functorch_transforms_active()
+        is_mapping()
         or torch.autograd.forward_ad._current_level >= 0
         or _C._is_tracing()
         or is_compiling()
@@ -126,6 +158,29 @@ def bypass_autocast(device_types: Iterable[str], keep: Sequence[str]) -> Callabl
     return library._destroy
 
 
+# ---- vmap's kernels ----
+
+_NORM_GRADIENT_OPS = tuple(
+    f"{norm}_norm_backward"
+    for norm in ("native_batch", "cudnn_batch", "miopen_batch", "native_group", "native_layer")
+)
+
+
+def precede_mapped_norm_gradients(change: Callable[[Any], Any]) -> Callable[[], None]:
+    """Pass the arguments of these kernels through `change`. Returns the undo."""
+    library, key = torch.library.Library("aten", "IMPL"), "FuncTorchBatched"
+
+    def call(kernel: Any, keys: Any, *args: Any) -> Any:
+        return kernel.call_boxed(keys, *change(args))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for op in _NORM_GRADIENT_OPS:
+            kernel = torch.library.get_kernel(f"aten::{op}", getattr(_C.DispatchKey, key))
+            library.impl(op, functools.partial(call, kernel), key, with_keyset=True)
+    return library._destroy
+
+
 # ---- compilers ----
 
 
@@ -152,6 +207,13 @@ def teach_torchscript(wrapper: Callable[..., Any], original: Callable[..., Any])
         _known_to_torchscript.append(wrapper)
     else:
         vars(wrapper)["__prepare_scriptable__"] = lambda: original
+
+
+def exports_uncast_block(device_type: str) -> bool:
+    """A strict export records `torch.autocast(enabled=False)`, and leaves the flag as it was."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    blocks = [node.args for mode in modes for node in getattr(mode, "enter_autocast_nodes", ())]
+    return next((not on for device, _, on, _ in reversed(blocks) if device == device_type), False)
 
 
 def never_compile_alone(function: _F) -> _F:

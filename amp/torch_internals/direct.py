@@ -19,6 +19,7 @@ _SYMBOLS = {
     "device": "aoti_torch_get_device_type",
     "layout": "aoti_torch_get_layout",
     "rank": "aoti_torch_get_dim",
+    "length": "aoti_torch_get_size",
     "size": "aoti_torch_get_numel",
     # A C++ name spells out the parameters, so a torch that changes them no longer has it.
     "has_function_mode": "_ZN2at4impl27torch_function_mode_enabledEv",

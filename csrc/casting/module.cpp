@@ -125,11 +125,22 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Limits>(module, "Limits").def(py::init<double, double>());
 
+  py::enum_<Concern::Kind>(module, "Kind")
+      .value("NOTHING", Concern::kNothing)
+      .value("NARROWING", Concern::kNarrowing)
+      .value("COLUMN", Concern::kColumn)
+      .value("UNIT_SIZE", Concern::kUnitSize)
+      .value("OPTION", Concern::kOption)
+      .value("GRADIENT", Concern::kGradient);
+
+  py::class_<Concern>(module, "Concern")
+      .def(py::init<Concern::Kind, Py_ssize_t, py::str, py::tuple>());
+
   py::class_<Route>(module, "Route")
       .def(py::init<Table, Py_ssize_t, py::str, std::optional<std::array<Limits, 2>>, Py_ssize_t,
-                    bool, py::object>(),
+                    bool, py::object, Concern>(),
            "table"_a, "lead_position"_a, "lead_keyword"_a, "limits"_a, "first_number"_a,
-           "autocasts"_a, "is_listed"_a)
+           "autocasts"_a, "is_listed"_a, "concern"_a)
       .def_readwrite("table", &Route::table);
 
   py::class_<Settings>(module, "Settings")

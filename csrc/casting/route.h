@@ -71,6 +71,23 @@ struct Limits {
   double smallest, largest;
 };
 
+// See concern.h, and amp/casting/concerns.py.
+struct Concern {
+  enum Kind : uint8_t {
+    kNothing,
+    kNarrowing,  // the lists would round an operand
+    kColumn,     // the same, and the argument's last size is 1
+    kUnitSize,   // the same, and any size is 1
+    kOption,     // an operand is half, and the argument has none of the harmless values
+    kGradient,   // an operand is half, one needs a gradient, and the argument is a tensor
+  };
+
+  Kind kind;
+  Py_ssize_t position;
+  py::str keyword;
+  py::tuple harmless;
+};
+
 struct Route {
   Table table;
   // The operand that the table asks about by itself.
@@ -83,6 +100,7 @@ struct Route {
   bool autocasts;
   // None, or a function of the first argument that says whether the lists apply.
   py::object is_listed;
+  Concern concern;
 };
 
 }  // namespace amp::casting

@@ -1,7 +1,7 @@
 // Serves the common calls of a wrapped op. Any other it leaves to Python, which serves them all.
 #pragma once
 
-#include "call.h"
+#include "concern.h"
 
 namespace amp::casting {
 
@@ -73,6 +73,9 @@ class Router {
       return kPython;
     }
     if (on_cpu && route.table[found] == kPython && is_small(call)) found.place = Case::kSmallOnCpu;
+
+    const bool narrows = bit(found.half) & kHalves && operands.precisions() & bit(kFloat32);
+    if (Concerns(torch_, route.concern, call).any(narrows, halves)) return kPython;
 
     const Action action = route.table[found];
     if (action == kCall || action == kPython) return action;

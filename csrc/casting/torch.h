@@ -51,6 +51,7 @@ class Torch {
     find(device_, "device");
     find(layout_, "layout");
     find(rank_, "rank");
+    find(length_, "length");
     find(size_, "size");
     find(has_function_mode, "has_function_mode");
     find(autocast_enabled, "autocast_enabled");
@@ -78,6 +79,16 @@ class Torch {
   bool is_strided(PyObject* tensor) const { return get(layout_, tensor) == strided_; }
   int64_t rank(PyObject* tensor) const { return get(rank_, tensor); }
   int64_t size(PyObject* tensor) const { return get(size_, tensor); }
+
+  int64_t length(PyObject* tensor, int64_t dim) const {
+    int64_t result = -1;
+    length_(reinterpret_cast<const char*>(tensor) + offset_, dim, &result);
+    return result;
+  }
+
+  bool requires_grad(PyObject* tensor) const {
+    return py::getattr(tensor, requires_grad_).ptr() == Py_True;
+  }
 
   py::object cast(PyObject* tensor, Precision target) const {
     return checked(PyObject_CallOneArg(floats_[target].cast.ptr(), tensor));
@@ -143,6 +154,8 @@ class Torch {
   std::vector<uint16_t> watcher_keys_;
   Getter<int32_t> dtype_, device_, layout_;
   Getter<int64_t> rank_, size_;
+  int32_t (*length_)(const void* tensor, int64_t dim, int64_t* result);
+  py::str requires_grad_ = checked(PyUnicode_InternFromString("requires_grad"));
   int8_t (*autocast_dtype_)(int8_t device);
   bool (*includes_key_)(uint16_t key);
   Float floats_[kNone];

@@ -17,8 +17,6 @@ _FP32_BY_THEIR_OPS = (
     "cross_entropy",
     "grid_sample",
     "interpolate",
-    "nll_loss",
-    "normalize",
     "softmin",
 )
 

@@ -299,8 +299,8 @@ def test_checkpointing_changes_no_gradient(start, device, reentrant, level, wher
 
 
 class Repeat(nn.Linear):
-    def __init__(self, times, between=None):
-        super().__init__(1, 1, bias=False)
+    def __init__(self, times, between=None, width=1):
+        super().__init__(width, 1, bias=False)
         nn.init.ones_(self.weight)
         self.times, self.between = times, between
 

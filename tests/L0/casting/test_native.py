@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import math
 import pickle
@@ -15,7 +16,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from amp import casting
 from amp.casting import (
@@ -143,6 +143,11 @@ def calls(name):
             yield (x, x, None, 1, "same"), {}
 
 
+def kind_of(name):
+    its = rules.rules_of(name)
+    return dataclasses.replace(its, concern=its.concern.kind == "OPTION")
+
+
 def outcome(function, args, kwargs):
     try:
         return function(*args, **kwargs)
@@ -179,8 +184,8 @@ def test_an_op_is_given_the_same_arguments(monkeypatch, like_a_gpu, setting):
 
     def differences():
         found = []
-        for its_rules, name in {rules.rules_of(n): n for n in rules.names_to_wrap()}.items():
-            spy = spy_for(name)
+        for name in {kind_of(name): name for name in rules.names_to_wrap()}.values():
+            its_rules, spy = rules.rules_of(name), spy_for(name)
             treat = treatments.treatment(name, spy)
             wrapper = stand_in(spy, treat, "torch.Tensor", name, its_rules)
             for args, kwargs in calls(name):
@@ -373,24 +378,13 @@ def test_a_symbolic_size_behind_a_plain_tensor_stays_one(monkeypatch, start):
 # ---- weights ----
 
 
-class CountCasts(TorchDispatchMode):
-    def __init__(self, weight):
-        super().__init__()
-        self.weight, self.count = weight, 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func is torch.ops.aten._to_copy.default and args[0] is self.weight
-        return func(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize(("cache", "casts"), [(True, [2, 1, 1]), (False, [4, 4, 4])])
 def test_a_shared_weight_is_cast_once_when_it_is_known(start, cache, casts):
-    model, counts = start("O1", Repeat(4), widen=False, cache=cache), []
-    fresh = pickle.dumps(model._forward_pre_hooks)
+    model, counts = start("O1", Repeat(4, width=2), widen=False, cache=cache), []
+    fresh, x = pickle.dumps(model._forward_pre_hooks), torch.ones(2, dtype=F16)
     for _ in casts:
-        with CountCasts(model.weight) as seen:
-            model(torch.ones(1))
-        counts.append(seen.count)
+        # The other cast is that of the result.
+        counts.append(len(casts_of(lambda: model(x))) - 1)
     assert counts == casts
     assert pickle.dumps(model._forward_pre_hooks) == fresh
 
