@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -54,6 +54,11 @@ class Policy:
     materialize_master_grads: bool = True
     stochastic_rounding: bool = False
     widen_half_compute: bool | Literal["auto"] = "auto"
+    cast_model_inputs: bool = True
+
+    @property
+    def is_auto(self) -> bool:
+        return self.opt_level == "auto"
 
     @property
     def options(self) -> dict[str, Any]:
@@ -91,13 +96,16 @@ class Policy:
             materialize_master_grads=self.materialize_master_grads,
             max_grad_norm=self.max_grad_norm,
             stochastic_rounding=self.stochastic_rounding,
+            sums_in_fp32=self.is_auto and bool(self.master_weights) and not self.scales_loss,
         )
 
 
 def defaults(opt_level: Any, half: torch.dtype) -> Policy:
     # bf16 has fp32's range, so it needs no scale.
     scale: Any = "dynamic" if half == torch.float16 else 1.0
+    leanest = "compact" if half == torch.bfloat16 else True
     rows: dict[str, tuple[Any, ...]] = {
+        "auto": (half, False, True, leanest, scale),
         "O0": (torch.float32, False, None, False, 1.0),
         "O1": (None, True, None, None, scale),
         "O2": (half, False, True, True, scale),
@@ -107,7 +115,7 @@ def defaults(opt_level: Any, half: torch.dtype) -> Policy:
         meant = f"O{str(opt_level).strip()[-1:]}"
         hint = f" Did you mean {meant!r}? It starts with the capital letter O, not a zero."
         raise PolicyError(
-            f"Unknown opt_level {opt_level!r}; use 'O0', 'O1', 'O2' or 'O3'."
+            f"Unknown opt_level {opt_level!r}; use 'auto', 'O0', 'O1', 'O2' or 'O3'."
             + (hint if meant in rows else "")
         )
     cast, patch, keep, masters, scale = rows[opt_level]
@@ -119,17 +127,30 @@ def defaults(opt_level: Any, half: torch.dtype) -> Policy:
         master_weights=masters,
         loss_scale=scale,
         half_dtype=half,
+        materialize_master_grads=opt_level != "auto",
+        cast_model_inputs=opt_level != "auto",
     )
 
 
-def resolve(opt_level: Any, conflict: Callable[[str], None], **given: Any) -> Policy:
+def resolve(
+    opt_level: Any,
+    conflict: Callable[[str], None],
+    devices: Iterable[torch.device] = (),
+    **given: Any,
+) -> Policy:
     """Apply the arguments that are not None. `conflict` hears of those that defeat the level."""
     given = {name: value for name, value in given.items() if value is not None}
-    half = _half_dtype(given.pop("half_dtype", None), given.get("cast_model_type"))
+    prefers_bf16 = opt_level == "auto" and all(map(_has_bf16, devices))
+    usual = torch.bfloat16 if prefers_bf16 else torch.float16
+    half = _half_dtype(given.pop("half_dtype", None), given.get("cast_model_type"), usual)
     base = defaults(opt_level, half)
     policy = replace(base, **{name: _PARSERS[name](name, v) for name, v in given.items()})
 
-    if opt_level == "O1":
+    if policy.is_auto:
+        _check_auto(policy)
+    elif opt_level == "O1":
+        if given.get("cast_model_inputs") and policy.cast_model_inputs:
+            conflict("O1 casts ops, not inputs. Omit cast_model_inputs=True, or use O2.")
         for name in ("keep_batchnorm_fp32", "master_weights"):
             if name in given:
                 conflict(f"O1 keeps the weights in fp32, so {name} has no use. Omit it, or use O2.")
@@ -139,6 +160,27 @@ def resolve(opt_level: Any, conflict: Callable[[str], None], **given: Any) -> Po
         conflict(f"patch_torch_functions=True belongs to O1. Omit it at {opt_level}, or use O1.")
     _check_recipes(policy)
     return policy
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """A CPU without it widens, which is no slower than for fp16. NVIDIA's GPUs have it from 8.0."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return not is_nvidia or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _check_auto(policy: Policy) -> None:
+    against = {
+        "cast_model_type": policy.model_dtype not in HALF_DTYPES,
+        "patch_torch_functions": policy.patch_torch_functions,
+        "stochastic_rounding": policy.stochastic_rounding and policy.master_weights,
+        "master_weights": policy.master_weights == "compact" and policy.half_dtype == torch.float16,
+    }
+    for name in filter(against.get, against):
+        raise PolicyError(
+            f"{name}={getattr(policy, name)!r} contradicts opt_level='auto', which here has "
+            f"{policy.half_dtype} weights with exact masters, and casts only inside the model. "
+            f"Omit {name}, or choose one of O0 to O3."
+        )
 
 
 def _check_recipes(policy: Policy) -> None:
@@ -155,10 +197,10 @@ def _check_recipes(policy: Policy) -> None:
         )
 
 
-def _half_dtype(value: Any, model_dtype: Any) -> torch.dtype:
+def _half_dtype(value: Any, model_dtype: Any, usual: torch.dtype) -> torch.dtype:
     implied = model_dtype if model_dtype in HALF_DTYPES else None
     if value is None:
-        return implied or torch.float16
+        return implied or usual
     dtype = _HALF_NAMES.get(value) if isinstance(value, str) else value
     if dtype not in HALF_DTYPES:
         raise PolicyError(
@@ -215,6 +257,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "master_weights": _flag("compact"),
     "loss_scale": _loss_scale,
     "cast_model_outputs": _dtype,
+    "cast_model_inputs": _flag(),
     "max_grad_norm": _max_norm,
     "fused": _flag(),
     "materialize_master_grads": _flag(),

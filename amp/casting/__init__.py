@@ -5,11 +5,13 @@
 - treatments: what a call then does, with `operands` and `repairs`
 - routes: the rules as tables, from which the native stand-ins serve the common calls
 - widening, lookups, norms: half compute on a CPU
-- flags: when the O1 lists apply
+- flags: when the O1 lists apply; auto: the same for opt_level="auto"
 - decorators: the lists, for a user's own functions
-- conversion: a model's dtypes and `hooks`; graphs: those around a CUDA graph
+- conversion: a model's dtypes and `hooks`, which watch its `inputs`
+- graphs: those around a CUDA graph
 """
 
+from amp.casting import auto
 from amp.casting.containers import cast_floats
 from amp.casting.conversion import Conversion, plan_conversion
 from amp.casting.decorators import float_function, half_function, promote_function
@@ -31,6 +33,7 @@ from amp.casting.patching import (
 __all__ = [
     "Conversion",
     "activate",
+    "auto",
     "cast_floats",
     "clear_cache",
     "deactivate",

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -52,6 +52,16 @@ def cast_arguments(
         return _cast_graph(_Node((args, kwargs), {0: args, 1: kwargs}), dtype, wanted)
     cast = [v.to(dtype) if type(v) is Tensor and v.dtype in wanted else v for v in values]
     return tuple(cast[: len(args)]), dict(zip(kwargs, cast[len(args) :], strict=True))
+
+
+def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    values, seen = [*args, *kwargs.values()], set()
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif id(value) not in seen and (items := _items(value)):
+            seen.add(id(value))
+            values += items.values()
 
 
 def _cast_leaf(value: Any, dtype: torch.dtype, wanted: Dtypes) -> Any:

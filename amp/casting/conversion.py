@@ -48,6 +48,8 @@ def plan_conversion(
     keep_fp32: Sequence[Selector] = (),
     output_dtype: torch.dtype | None,
     use_lists: bool,
+    auto: bool = False,
+    cast_inputs: bool = True,
     cast_elsewhere: Container[Tensor] = (),
 ) -> Conversion:
     """Plan to convert `models` to `dtype`; None leaves their weights and inputs as they are."""
@@ -98,16 +100,28 @@ def plan_conversion(
             new_hooks.append((module, hooks.KeepFp32()))
         elif isinstance(module, nn.RNNBase) and (use_lists or dtype in HALF_DTYPES):
             new_hooks.append((module, hooks.MatchRnnInput()))
+    if auto and dtype is not None:
+        called = dict.fromkeys(part for model in models for part in (model, *_parts(model)))
+        new_hooks += [(part, hooks.AutoForward(dtype)) for part in called if part not in kept]
     for model in models:
         if use_lists and model not in kept:
             new_hooks.append((model, hooks.ListedForward()))
-        if dtype is not None:
+        if dtype is not None and cast_inputs:
             new_hooks.append((model, hooks.CastInputs(torch.float32 if model in kept else dtype)))
         if output_dtype is not None:
             new_hooks.append((model, hooks.CastOutputs(output_dtype)))
     for module, _ in new_hooks:
         _check_hookable(module)
     return Conversion(dtypes, buffer_dtypes, modules, new_hooks)
+
+
+def _parts(model: nn.Module) -> Iterator[nn.Module]:
+    """Its children, and what its lists and dicts hold. Any deeper, hooks would cost too much."""
+    for child in model.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _parts(child)
+        elif not isinstance(child, torch.jit.ScriptModule):
+            yield child
 
 
 def _buffer_dtype(module: nn.Module, buffer: Tensor, target: torch.dtype) -> torch.dtype:

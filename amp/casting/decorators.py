@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import Tensor
 
-from amp.casting import flags, operands
+from amp.casting import auto, flags, operands
 from amp.casting.settings import settings
 from amp.torch_internals import casting as internals
 
@@ -25,15 +25,15 @@ def with_casts(function: _F, list_name: ListName, *, is_op: bool = False) -> _F:
 
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        tensors = operands.find(args, kwargs) if settings.list_devices else []
-        listed = [tensor for tensor in tensors if flags.list_dtype(tensor) is not None]
+        tensors = operands.find(args, kwargs) if settings.has_lists else []
+        listed = [tensor for tensor in tensors if _half_for(tensor) is not None]
         if not listed or (is_op and kwargs.get("out") is not None):
             return function(*args, **kwargs)
         if list_name != "none":
             wide = operands.widest(listed) if list_name == "promote" else torch.float32
 
             def change(tensor: Tensor) -> Tensor:
-                half = flags.list_dtype(tensor)
+                half = _half_for(tensor)
                 if half is None:
                     return tensor
                 return operands.cast_one(tensor, half if list_name == "half" else wide, name)
@@ -48,16 +48,20 @@ def with_casts(function: _F, list_name: ListName, *, is_op: bool = False) -> _F:
     return cast(_F, wrapper)
 
 
+def _half_for(tensor: Tensor) -> torch.dtype | None:
+    return auto.half_for(tensor) if auto.is_inside() else flags.list_dtype(tensor)
+
+
 def half_function(function: _F) -> _F:
-    """Under O1, cast the floating-point arguments of `function` to the half dtype."""
+    """At O1 and "auto", cast the floating-point arguments of `function` to the half dtype."""
     return with_casts(function, "half")
 
 
 def float_function(function: _F) -> _F:
-    """Under O1, cast the floating-point arguments of `function` to fp32."""
+    """At O1 and "auto", cast the floating-point arguments of `function` to fp32."""
     return with_casts(function, "float")
 
 
 def promote_function(function: _F) -> _F:
-    """Under O1, cast the floating-point arguments of `function` to the widest dtype among them."""
+    """At O1 and "auto", cast the floating-point arguments of `function` to their widest."""
     return with_casts(function, "promote")

@@ -53,6 +53,7 @@ class _Scope:
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     native_cache: bool | None = None
     weights: Weights | None = None
+    is_auto: bool = False
 
 
 class _Thread(threading.local):
@@ -235,6 +236,32 @@ def enter_forward(owner: object, frame: FrameType, shared: set[int]) -> None:
     this_thread.scopes.append(scope)
 
 
+def enter_auto(owner: object, frame: FrameType, dtype: torch.dtype) -> None:
+    """Turn autocast on and its cache off, unless an enclosing call has. auto.py says why."""
+    if this_thread.scopes:
+        drop_abandoned_scopes()
+    caches = torch.is_autocast_cache_enabled()
+    devices = _BUILT_IN_DEVICES if caches or not in_auto_call() else ()
+    flags = dict(zip(devices, map(torch.is_autocast_enabled, devices), strict=True))
+    dtypes = dict(zip(devices, map(torch.get_autocast_dtype, devices), strict=True))
+    # First, so that an interrupt can be undone.
+    this_thread.scopes.append(_Scope(owner, flags, frame, dtypes, caches, is_auto=True))
+    _switch(dict.fromkeys(devices, True), dict.fromkeys(devices, dtype), False)
+
+
+def in_auto_call() -> bool:
+    """For when the cache is off, and someone else may have done that."""
+    in_scope = any(scope.is_auto for scope in this_thread.scopes)
+    return in_scope or internals.in_backward() or internals.in_traced_autocast()
+
+
+def _switch(flags: dict[str, bool], dtypes: dict[str, torch.dtype], caches: bool | None) -> None:
+    list(map(torch.set_autocast_enabled, flags, flags.values()))
+    list(map(torch.set_autocast_dtype, dtypes, dtypes.values()))
+    if caches is not None:
+        torch.set_autocast_cache_enabled(caches)
+
+
 def enter_uncast(owner: object, frame: FrameType | None = None) -> None:
     this_thread.scopes.append(
         _Scope(owner, _set_flags(dict.fromkeys(_device_types(), False)), frame)
@@ -266,12 +293,9 @@ def drop_abandoned_scopes() -> None:
 
 def _unwind(depth: int) -> None:
     while len(this_thread.scopes) > depth:
-        scope = this_thread.scopes.pop()
-        if scope.flags:
-            _set_flags(scope.flags)
-        if scope.native_cache is not None:
-            _set_dtypes(scope.dtypes)
-            torch.set_autocast_cache_enabled(scope.native_cache)
+        scope = this_thread.scopes[-1]
+        _switch(scope.flags, scope.dtypes, scope.native_cache)
+        this_thread.scopes.pop()
 
 
 def weights() -> Weights | None:
@@ -305,6 +329,13 @@ def _push_traced() -> tuple[str, ...]:
 @internals.run_while_tracing
 def _pop_traced() -> tuple[str, ...]:
     return this_thread.traced.pop()
+
+
+@internals.run_while_tracing
+def trace_enter_auto(dtype: torch.dtype) -> None:
+    devices = _BUILT_IN_DEVICES if torch.accelerator.is_available() else ("cpu",)
+    is_outermost = torch.is_autocast_cache_enabled() or not in_auto_call()
+    internals.trace_enter_autocast(devices if is_outermost else (), dtype)
 
 
 def trace_enter_uncast() -> None:

@@ -45,7 +45,10 @@ def _ready(module: nn.Module, sample: Args) -> Iterator[Args]:
                 sample = (owner.before(module, sample, {}) or (sample,))[0]
                 owner.after(module, sample, None)
             if isinstance(owner, hooks.KeepFp32):
-                stack.enter_context(_uncast(module))
+                stack.enter_context(_running_within(module, flags.disable_casts()))
+            elif isinstance(owner, hooks.AutoForward):
+                autocast = torch.autocast("cuda", owner.dtype, cache_enabled=False)
+                stack.enter_context(_running_within(module, autocast))
         yield sample
 
 
@@ -54,9 +57,9 @@ def _is_ours(hook: object) -> bool:
 
 
 @contextlib.contextmanager
-def _uncast(module: nn.Module) -> Iterator[None]:
+def _running_within(module: nn.Module, block: Callable[[Any], Any]) -> Iterator[None]:
     own = vars(module).get("forward")
-    module.forward = forward = flags.disable_casts()(module.forward)
+    module.forward = forward = block(module.forward)
     try:
         yield
     finally:

@@ -13,6 +13,7 @@ from torch import nn
 
 from amp.casting import flags, patching
 from amp.casting.containers import cast_arguments, cast_floats
+from amp.casting.inputs import LossyInputs
 from amp.casting.operands import Args, Kwargs
 from amp.casting.settings import HALF_DTYPES, settings
 from amp.torch_internals import casting as internals
@@ -46,9 +47,16 @@ class CastInputs(Hooks):
 
     @internals.never_compile_alone
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        if not torch.compiler.is_dynamo_compiling() and settings.awaits_cpu:
-            patching.notice_device(module)
+        if not torch.compiler.is_dynamo_compiling():
+            if settings.awaits_cpu:
+                patching.notice_device(module)
+            if self.dtype in HALF_DTYPES:
+                self.lossy.look(args, kwargs, self.dtype)
         return cast_arguments(args, kwargs, self.dtype)
+
+    @functools.cached_property
+    def lossy(self) -> LossyInputs:
+        return LossyInputs()
 
 
 class CastOutputs(Hooks):
@@ -81,6 +89,29 @@ class ListedForward(Hooks):
     @internals.never_compile_alone
     def after(self, module: nn.Module, args: Args, output: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
+            flags.leave(self)
+
+
+class AutoForward(Hooks):
+    """opt_level="auto": for the model, and for its parts, which people also call directly."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    @internals.never_compile_alone
+    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            flags.trace_enter_auto(self.dtype)
+            return
+        if settings.awaits_cpu and not flags.this_thread.scopes:
+            patching.notice_device(module)
+        flags.enter_auto(self, sys._getframe(1), self.dtype)
+
+    @internals.never_compile_alone
+    def after(self, module: nn.Module, args: Args, output: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            internals.trace_leave_autocast()
+        else:
             flags.leave(self)
 
 

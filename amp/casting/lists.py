@@ -75,7 +75,20 @@ FP32 = (
 # formula calls.
 NATIVE_AUTOCAST = (*CONVOLUTIONS, "linear", "scaled_dot_product_attention")
 
-# ---- O1 to O3: repairs ----
+# ---- "auto": the ops that run in fp32 on half operands ----
+
+# The norm layers are not here: they work in fp32 inside, and their results are small.
+FRAGILE_IN_FP16 = tuple(name for name in FP32 if name not in NORMS)
+
+# bf16 has fp32's range. It lacks the digits for sums, probabilities and coordinates.
+FRAGILE_IN_BF16 = tuple(
+    name
+    for name in FRAGILE_IN_FP16
+    if name not in _names("pow Tensor.__pow__ square reciprocal rsqrt")
+    and not name.lstrip("_").startswith("upsample_nearest")
+)
+
+# ---- O1 to O3 and "auto": repairs ----
 
 # No half kernel on some device, or no useful result in half.
 ALWAYS_FP32 = (

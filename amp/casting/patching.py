@@ -38,6 +38,7 @@ def activate(
     *,
     half_dtype: torch.dtype,
     use_lists: bool,
+    auto: bool = False,
     widen: bool | Literal["auto"],
     device_types: Iterable[str],
     verbose: bool = False,
@@ -61,6 +62,7 @@ def activate(
         Settings(
             installed=True,
             list_devices=devices,
+            auto=not devices and (auto or settings.auto),
             half_dtype=half_dtype,
             widened=tuple(widened),
             widen_small=widen is True,
@@ -149,7 +151,7 @@ def register_function(module: Any, name: str, list_name: ListName) -> None:
             "decorated with amp.half_function, amp.float_function or amp.promote_function."
         ) from error
     _registered[id(module), name] = (module, list_name)
-    if lists_active():
+    if settings.has_lists:
         _install(dataclasses.replace(settings))
 
 
@@ -159,17 +161,17 @@ def registered_functions(module: Any) -> dict[str, ListName]:
 
 
 def register_half_function(module: Any, name: str) -> None:
-    """Under O1, cast the floating-point arguments of `module.name` to the half dtype."""
+    """At O1 and "auto", cast the floating arguments of `module.name` to the half dtype."""
     register_function(module, name, "half")
 
 
 def register_float_function(module: Any, name: str) -> None:
-    """Under O1, cast the floating-point arguments of `module.name` to fp32."""
+    """At O1 and "auto", cast the floating arguments of `module.name` to fp32."""
     register_function(module, name, "float")
 
 
 def register_promote_function(module: Any, name: str) -> None:
-    """Under O1, cast the floating-point arguments of `module.name` to the widest among them."""
+    """At O1 and "auto", cast the floating arguments of `module.name` to the widest among them."""
     register_function(module, name, "promote")
 
 
@@ -199,6 +201,8 @@ def _install(new: Settings) -> None:
         _add_cpu_repairs()
     if settings.awaits_cpu:
         _decorate(*internals.MODULE_MOVER, _noticing_moves)
+    for (_, name), (owner, list_name) in _registered.items() if settings.has_lists else ():
+        _undo.enter_context(_replaced(owner, name, _registered_wrapper(owner, name, list_name)))
     if settings.list_devices:
         _install_lists()
 
@@ -249,8 +253,6 @@ def _wrap(name: str) -> None:
 
 
 def _install_lists() -> None:
-    for (_, name), (owner, list_name) in _registered.items():
-        _undo.enter_context(_replaced(owner, name, _registered_wrapper(owner, name, list_name)))
     _decorate(*internals.CHECKPOINT_STATE_READER, _reading_default_flags)
     _decorate(*internals.BACKWARD_RUNNER, flags.clearing_native_cache)
     for owner, name in internals.CUSTOM_BACKWARD_CALLERS:

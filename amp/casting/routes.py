@@ -72,6 +72,7 @@ def follow_settings() -> None:
     found.router.configure(
         found.module.Settings(
             installed=settings.installed,
+            automatic=settings.auto,
             cpu=direct.CPU,
             gpu=direct.CUDA,
             lists_on_cpu="cpu" in devices,
@@ -96,18 +97,25 @@ def _action(
     lead: torch.dtype | None,
     others: Set[torch.dtype],
 ) -> str:
-    """What the treatment would do. `lead` is the op's mask, or else its leader or its input."""
+    """What the treatment would do. `lead` is the op's mask, or else its leader or its input.
+
+    A `half` of fp32 stands for a block without half inside a model at "auto".
+    """
     dtypes = others if lead is None else others | {lead}
     mixed = len(dtypes) > 1
     if rules.ignores(dtypes):
         return "CALL"
+    if half is torch.float32:
+        if rules.half:
+            return "PYTHON"
+        half = None
     if rules.in_place_fp32 or (rules.bag and lead is torch.bfloat16):
         return "PYTHON"
     if rules.assigns:
         return "PYTHON" if mixed else "CALL"
     if half is not None and rules.banned and settings.ban:
         return "PYTHON"
-    if half is not None and rules.takes_dtype:
+    if rules.takes_dtype and rules.is_listed_fp32(half):
         return "PYTHON" if settings.verbose else "ADD_DTYPE"
     some = next(iter(others), lead)
     assert some is not None

@@ -34,7 +34,7 @@ def names_to_wrap() -> list[str]:
     names = {*_REPAIRED, *lists.FILLS, *lists.BOUNDS, "__setitem__"}
     if settings.awaits_cpu:
         names.difference_update(lists.REPAIRED_ONLY_ON_CPU)
-    if settings.list_devices:
+    if settings.has_lists:
         names.update(lists.HALF, lists.FP32, lists.BANNED if settings.ban else ())
     return sorted(names)
 
@@ -45,6 +45,7 @@ class Rules:
 
     half: bool
     fp32: bool
+    fragile_in: tuple[torch.dtype, ...]
     takes_dtype: bool
     autocasts: bool
     banned: bool
@@ -69,7 +70,11 @@ class Rules:
 
     def ignores(self, dtypes: Set[torch.dtype]) -> bool:
         """Whether operands of these dtypes are left alone, lists or no lists."""
-        return not dtypes or (dtypes == _ONLY_FP32 and not self.half)
+        return not dtypes or (dtypes == _ONLY_FP32 and (settings.auto or not self.half))
+
+    def is_listed_fp32(self, half: torch.dtype | None) -> bool:
+        """`half` is the dtype of the lists, or None where they are off."""
+        return half in self.fragile_in if settings.auto else self.fp32 and half is not None
 
     def target(
         self, dtypes: Set[torch.dtype], leader: torch.dtype | None, half: torch.dtype | None
@@ -80,7 +85,7 @@ class Rules:
         """
         if half is not None and self.half:
             return half
-        if self.always_fp32 or (half is not None and self.fp32):
+        if self.always_fp32 or self.is_listed_fp32(half):
             return torch.float32
         if self.leader is not None or self.recurrent:
             return leader
@@ -104,9 +109,11 @@ class Rules:
 @functools.cache
 def rules_of(name: str) -> Rules:
     fills = name in lists.FILLS or name == "__setitem__"
+    fragile = {torch.float16: lists.FRAGILE_IN_FP16, torch.bfloat16: lists.FRAGILE_IN_BF16}
     return Rules(
         half=name in lists.HALF,
         fp32=name in lists.FP32,
+        fragile_in=tuple(dtype for dtype, names in fragile.items() if name in names),
         takes_dtype=name in lists.FP32_BY_ARGUMENT,
         autocasts=name in lists.NATIVE_AUTOCAST,
         banned=name in lists.BANNED,

@@ -13,6 +13,8 @@ class Settings:
     installed: bool = False
     # Where the O1 lists apply; empty at every other level.
     list_devices: tuple[str, ...] = ()
+    # Whether the wrappers look out for the calls of a model at opt_level="auto".
+    auto: bool = False
     half_dtype: torch.dtype = torch.float16
     # The dtypes whose heavy CPU ops compute in fp32, and whether even tiny ones do.
     widened: tuple[torch.dtype, ...] = ()
@@ -23,6 +25,10 @@ class Settings:
     ban: bool = False
     # No model has been on a CPU yet, so the ops that only a CPU gets wrong are not wrapped.
     awaits_cpu: bool = field(default=False, repr=False)
+
+    @property
+    def has_lists(self) -> bool:
+        return self.auto or bool(self.list_devices)
 
 
 settings = Settings()

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp.casting import flags, lookups, norms, operands, repairs, widening
+from amp.casting import auto, flags, lookups, norms, operands, repairs, widening
 from amp.casting.operands import Args, Kwargs
 from amp.casting.rules import contracts, rules_of
 from amp.casting.settings import HALF_DTYPES, settings
+from amp.torch_internals import casting as internals
 
 
 def treatment(name: str, op: Callable[..., Any]) -> Callable[[Args, Kwargs], Any]:
@@ -23,6 +24,15 @@ class _Treatment:
         self.name, self.op, self.rules = name, op, rules_of(name)
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
+        if not (auto.is_inside() and (tensors := operands.find(args, kwargs))):
+            return self._follow_rules(args, kwargs, None)
+        half = auto.half_for(tensors[0])
+        if half is None and self.rules.half:
+            args, kwargs = auto.as_in_fp32_block(args, kwargs, tensors)
+        with internals.without_autocast():
+            return self._follow_rules(args, kwargs, half)
+
+    def _follow_rules(self, args: Args, kwargs: Kwargs, half: torch.dtype | None) -> Any:
         rules = self.rules
         if rules.numbers is not None:
             fit = repairs.saturate if rules.numbers == "fill" else repairs.fit_bound
@@ -37,10 +47,11 @@ class _Treatment:
             wide_args, wide_kwargs = operands.convert(args, kwargs, Tensor.float)
             return args[0].copy_(self.op(*wide_args, **wide_kwargs))
 
-        half = flags.list_dtype(tensors[0]) if settings.list_devices else None
+        if settings.list_devices:
+            half = flags.list_dtype(tensors[0])
         if half is not None and rules.banned and settings.ban:
             raise NotImplementedError(_ban_message(self.name))
-        if half is not None and rules.fp32:
+        if rules.is_listed_fp32(half):
             return self._call_in_fp32(args, kwargs, tensors)
         if rules.running_norm:
             args, kwargs = repairs.match_running_norm(args, kwargs)

@@ -16,8 +16,9 @@ from amp.distributed import ddp
 from amp.distributed.fsdp import Sharding
 from amp.distributed.groups import in_process_group
 from amp.frontend import checkpoint, late_optimizers
+from amp.optim import plain_backward
 from amp.optim.engine import known, rule_for
-from amp.optim.masters import weight_of
+from amp.optim.masters import exact_value, weight_of
 from amp.optim.model_hooks import attach_hooks, keeping_masters
 from amp.optim.prepared import behind_proxies, check_preparable, prepare
 from amp.policy import DESCRIPTIONS, Policy, PolicyError, checked_flag, defaults, resolve
@@ -54,10 +55,11 @@ def initialize(
     half_dtype: torch.dtype | str | None = None,
     max_grad_norm: float | None = None,
     fused: bool = True,
-    materialize_master_grads: bool = True,
+    materialize_master_grads: bool | None = None,
     stochastic_rounding: bool = False,
     keep_fp32: Sequence[nn.Module | type | str] | None = None,
     widen_half_compute: bool | Literal["auto"] = "auto",
+    cast_model_inputs: bool | None = None,
 ) -> Any:
     """Prepare models and optimizers, in place, for mixed precision.
 
@@ -74,9 +76,12 @@ def initialize(
         casting.stop_lists()
         return result
 
+    model_list = _checked_models(models)
+    devices = _devices(model_list)
     policy = resolve(
         opt_level,
         _conflict,
+        devices,
         cast_model_type=cast_model_type,
         patch_torch_functions=patch_torch_functions,
         keep_batchnorm_fp32=keep_batchnorm_fp32,
@@ -89,9 +94,10 @@ def initialize(
         materialize_master_grads=materialize_master_grads,
         stochastic_rounding=stochastic_rounding,
         widen_half_compute=widen_half_compute,
+        cast_model_inputs=cast_model_inputs,
     )
     verbosity = checked_count("verbosity", int(verbosity), 0)
-    model_list, optimizer_list = _checked_models(models), _checked_optimizers(optimizers)
+    optimizer_list = _checked_optimizers(optimizers)
     sharding, wrappers = Sharding(model_list), ddp.wrappers_around(model_list)
     conversion = casting.plan_conversion(
         model_list,
@@ -100,11 +106,12 @@ def initialize(
         keep_fp32=() if keep_fp32 is None else keep_fp32,
         output_dtype=policy.output_dtype,
         use_lists=policy.patch_torch_functions,
+        auto=policy.is_auto,
+        cast_inputs=policy.cast_model_inputs,
         cast_elsewhere=sharding.params,
     )
     conversion = sharding.plan(conversion, optimizer_list, policy.step_options)
     ddp.check_dtypes_stay(wrappers, conversion.dtypes)
-    devices = _devices(model_list)
     scalers = _scalers(policy, num_losses, min_loss_scale, max_loss_scale)
     if _amp_state.early_state is not None:
         checkpoint.load_into(scalers, _amp_state.early_state)
@@ -184,6 +191,7 @@ def reset() -> None:
     casting.reset()
     ddp.watch.stop()
     late_optimizers.watch.stop()
+    plain_backward.watch.stop()
     readback.forget_all()
     _amp_state.reset()
 
@@ -300,9 +308,11 @@ def _switch_casts(policy: Policy, devices: set[torch.device], verbosity: int) ->
     if not policy.computes_in_half:
         casting.stop_lists()
         return
+    casting.auto.exact_value = exact_value
     casting.activate(
         half_dtype=policy.half_dtype,
         use_lists=policy.patch_torch_functions,
+        auto=policy.is_auto,
         widen=policy.widen_half_compute,
         device_types={device.type for device in devices if device.type != "meta"} or {"cpu"},
         verbose=verbosity > 1,
@@ -318,6 +328,13 @@ def _summary(policy: Policy) -> str:
         return [f"{name:22} : {value}" for name, value in shown.options.items()]
 
     level = policy.opt_level
+    if policy.is_auto:
+        masters = policy.step_options.masters or "no"
+        scale = "a dynamic loss scale" if policy.dynamic else f"a loss scale of {policy.loss_scale}"
+        return (
+            f"amp: opt_level='auto' chose {policy.half_dtype} weights with {masters} masters and "
+            f"{'no loss scale' if policy.loss_scale == 1 else scale}."
+        )
     return "\n".join(
         [
             f"Selected optimization level {level}:  {DESCRIPTIONS[level]}",

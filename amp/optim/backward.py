@@ -6,22 +6,24 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
-from operator import attrgetter
-from typing import Any
+from operator import attrgetter, methodcaller
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from amp.kernels import rows
 from amp.optim.bystanders import others_within_reach
-from amp.optim.engine import Engine
 from amp.optim.gradients import Gradients, Pass, Phase
 from amp.scaling import LossScaler
 from amp.scaling.ledger import Debt
 from amp.torch_internals.optimizers import never_compiled
 from amp.torch_internals.tensors import local
 
-_weights = attrgetter("table.weights")
+if TYPE_CHECKING:
+    from amp.optim.engine import Engine
+
+_weights, _refreshed = attrgetter("table.weights"), methodcaller("refresh")
 
 
 class _WatchedExit:
@@ -46,6 +48,7 @@ class ScaledBackward:
 
     The `engines` answer to the scaler. The loss may reach other parameters too, as a generator's
     reaches the critic. With `bystanders`, the gradients of those are unscaled as well.
+    A front door may name such `others` itself.
     With no `loss` it yields None, for a backward from gradients that are scaled already.
     `once_per_step` has the scaler count all the passes of a step as one.
     """
@@ -60,12 +63,13 @@ class ScaledBackward:
         engines: Sequence[Engine],
         *,
         bystanders: bool = False,
+        others: Sequence[Gradients] = (),
         delay_unscale: bool = False,
         delay_overflow_check: bool = False,
         once_per_step: bool = False,
     ) -> None:
-        self.loss, self.scaler, self.named = loss, scaler, list(map(Engine.refresh, engines))
-        self.others = others_within_reach(engines, loss) if bystanders else []
+        self.loss, self.scaler, self.named = loss, scaler, list(map(_refreshed, engines))
+        self.others = others_within_reach(engines, loss) if bystanders else list(others)
         self.delays_unscale, self.delays_check = delay_unscale, delay_overflow_check
         self.passes = 0 if delay_overflow_check or once_per_step else 1
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from amp.kernels.apply import present
-from amp.optim import checkpoint, fallback, masters, state
+from amp.optim import checkpoint, fallback, masters, plain_backward, state
 from amp.optim.apex_stash import ApexNames
 from amp.optim.bystanders import Strays, known
 from amp.optim.edits import is_as_read, mark_read
@@ -53,6 +53,8 @@ class StepOptions:
     materialize_master_grads: bool = True
     max_grad_norm: float | None = None
     stochastic_rounding: bool = False
+    # Whether a plain backward adds up in fp32 too, in `.grad` itself where it can.
+    sums_in_fp32: bool = False
 
     def state_format(self, own: state.StateFormat, fuses: bool) -> state.StateFormat:
         """For an optimizer that would keep the state of a half parameter in its `own` format."""
@@ -119,6 +121,8 @@ class Engine(ApexNames):
     def enlist(self) -> None:
         """Let every scaled backward look after this optimizer's gradients, and its copies'."""
         known.engines[id(self)], self.is_listed = self, True
+        if self.options.sums_in_fp32:
+            plain_backward.watch.start()
 
     def claim(self, thread: int) -> None:
         """For a backward on this thread, after which those on other threads leave it alone."""
@@ -194,7 +198,8 @@ class Engine(ApexNames):
         return gradients
 
     def _begin(self) -> Gradients:
-        self._gradients = Gradients(self._build_table(), not self.options.materialize_master_grads)
+        lean = not self.options.materialize_master_grads
+        self._gradients = Gradients(self._build_table(), lean, self.options.sums_in_fp32)
         if not self._models:  # a copy finds those of its models again
             models, ids = [*known.models.values(), *known.named_models.values()], self.table.ids
             own = (model for model in models if not ids.isdisjoint(map(id, model.parameters())))

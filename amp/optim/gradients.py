@@ -20,6 +20,7 @@ from amp.kernels.reference import plus
 from amp.optim.edits import Edits, Gradient, mark_read, watch
 from amp.optim.master_gradients import MasterGradients, Place, is_odd, true_sum
 from amp.optim.table import ParamTable
+from amp.optim.wide_gradients import WideGradients
 from amp.scaling import LossScaler
 from amp.scaling.clipping import PendingClip
 from amp.scaling.ledger import Debt, Ledger
@@ -87,8 +88,9 @@ class Peers:
 
 
 class Gradients:
-    def __init__(self, table: ParamTable, lean: bool = False) -> None:
-        self.table, self.lean = table, lean
+    def __init__(self, table: ParamTable, lean: bool = False, widens: bool = False) -> None:
+        """If it `widens`, a half weight with no full master gets an fp32 `.grad` to add to."""
+        self.table, self.lean, self._may_widen = table, lean, widens
         self.phase = Phase.EMPTY
         self.current: Any = None  # the Pass, while IN_BACKWARD or SCALED
         self.ledger = Ledger(table.launch, table.weights, table.mastered)
@@ -101,6 +103,7 @@ class Gradients:
         self._edits = Edits()
         self._unreduced = False  # holds sums from under DDP's no_sync
         self._unflagged = False  # holds sums whose overflow would not have set the step's flag
+        self._wide = WideGradients()
         self._own_rows()
 
     def _own_rows(self) -> None:
@@ -125,6 +128,15 @@ class Gradients:
         self.distrust()
 
     # ---- around a backward pass ----
+
+    def is_about_to_add(self) -> bool:
+        """Before a backward: whether it needs a pass, lest autograd add to half sums."""
+        if self.phase in (Phase.IN_BACKWARD, Phase.UPDATING) or not self.table.halves:
+            return False
+        if present(self.table.rows.gradients()[0][: self.table.halves]):
+            return True
+        self._wide.end()
+        return False
 
     def begin(self, current: Pass) -> None:
         if self.clip is not None:
@@ -156,8 +168,13 @@ class Gradients:
         if current.named or self.peers or len(absent) == len(grads):
             self.sums.widen(grads)
         if len(absent) == len(grads):
+            self._wide.end()
             return
         mastered = self.table.mastered
+        if self._widens(current):
+            halves = slice(mastered, self.table.halves)
+            grads[halves] = repeat(None, self.table.halves - mastered)  # so that each is freed
+            grads[halves] = self._wide.widen(self.table.weights[halves])
         # A bystander's half gradients are kept, since the backward may not reach it at all.
         if current.named:
             grads[:mastered] = [None] * mastered
@@ -170,7 +187,13 @@ class Gradients:
     @property
     def _set_aside(self) -> int:
         """The rows before this. With nothing to unscale, autograd may as well add fp32 in place."""
-        return self.table.halves if self.current.scale is None else len(self.table.weights)
+        if self.current.scale is not None:
+            return len(self.table.weights)
+        return self.table.mastered if self._widens(self.current) else self.table.halves
+
+    def _widens(self, current: Pass) -> bool:
+        """DDP takes a gradient only in its weight's dtype."""
+        return self._may_widen and current.scale is None and self.peers is None
 
     @ignoring_subclasses
     def _hand_back(self, masters_too: bool) -> None:
@@ -237,7 +260,8 @@ class Gradients:
         current, table, carries = self.current, self.table, None
         found = self.ledger.found if current.named else None
         if odd or current.earlier:
-            rows = {*odd, *absent, *current.earlier_odd, *range(table.mastered, table.halves)}
+            halves = range(table.mastered, min(table.halves, self._set_aside))
+            rows = {*odd, *absent, *current.earlier_odd, *halves}
             carries = self._add_irregular(grads, sorted(rows), found)
         else:
             self._wide_sums.clear()
@@ -262,7 +286,7 @@ class Gradients:
                 done.append(weight.grad)
             elif earlier is None:
                 self._wide_sums.pop(row, None)
-            elif row < table.halves:
+            elif row < table.halves and earlier.dtype is grad.dtype:
                 narrow.append(row)
         table.launch(ops.SCALE, [done, None, None], (1, 0), found_inf=found)
         if narrow:

@@ -347,6 +347,11 @@ def master_of(tensor: Tensor) -> Master | None:
     return _index.get(id(tensor))
 
 
+def exact_value(weight: Tensor) -> Tensor | None:
+    """The fp32 value of a weight that has a master, for reading."""
+    return None if (master := master_of(weight)) is None else master.value()
+
+
 def weight_of(param: Tensor) -> Tensor:
     """The model's parameter that an optimizer's parameter stands for."""
     master = master_of(param)

@@ -48,6 +48,8 @@ CUSTOM_BACKWARD_CALLERS = [
 # The method through which `to`, `cpu` and their kind move one module's tensors.
 MODULE_MOVER = (nn.Module, "_apply")
 
+_PROXY = _C._TorchDispatchModeKey.PROXY
+
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 # A context manager that hides the autocast flags; much cheaper than torch.autocast.
@@ -67,8 +69,12 @@ def is_wrapper_subclass(tensor: Tensor) -> bool:
 # ---- what the current thread is doing ----
 
 
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
 def in_backward_or_dispatch() -> bool:
-    return _C._current_graph_task_id() != -1 or _C._dispatch_tls_is_dispatch_key_excluded(
+    return in_backward() or _C._dispatch_tls_is_dispatch_key_excluded(
         _C.DispatchKey.PythonTLSSnapshot
     )
 
@@ -86,6 +92,13 @@ def is_transforming() -> bool:
         or _C._is_tracing()
         or is_compiling()
     )
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor with elements, which no tracer or transform is watching."""
+    is_odd = type(tensor) is not Tensor or tensor.is_meta or tensor.is_nested or _C._is_tracing()
+    is_odd = is_odd or tensor.layout is not torch.strided or _C._are_functorch_transforms_active()
+    return not (is_odd or _C._get_dispatch_mode(_PROXY)) and tensor.numel() > 0
 
 
 # ---- native autocast kernels ----
@@ -167,6 +180,41 @@ def run_while_tracing(function: _F) -> _F:
     """torch.compiler.assume_constant_result, without the second it takes to import dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+# A setting that no program has, for a device that none uses. It marks our blocks in a graph.
+_MARK = "ipu", torch.float64
+
+
+def in_traced_autocast() -> bool:
+    return torch.get_autocast_dtype(_MARK[0]) is _MARK[1]
+
+
+def trace_enter_autocast(device_types: Sequence[str], dtype: torch.dtype) -> None:
+    """Open a block with no cache in the graph being traced. A hook has no `with` to do it by."""
+    from torch._dynamo.variables.ctx_manager import AutocastModeVariable
+
+    tracer, open_blocks = _tracer()
+    wanted = [[device, dtype, True, False] for device in device_types]
+    open_blocks.append(
+        list(map(AutocastModeVariable, wanted and [*wanted, [*_MARK, False, False]]))
+    )
+    for block in open_blocks[-1]:
+        block.enter(tracer)
+
+
+@run_while_tracing
+def trace_leave_autocast() -> None:
+    tracer, open_blocks = _tracer()
+    for block in reversed(open_blocks.pop() if open_blocks else ()):
+        block.exit(tracer)
+
+
+def _tracer() -> tuple[Any, list[list[Any]]]:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return tracer, vars(tracer).setdefault("amp_open_blocks", [])
 
 
 # ---- modules ----

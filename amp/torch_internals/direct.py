@@ -23,6 +23,7 @@ _SYMBOLS = {
     # A C++ name spells out the parameters, so a torch that changes them no longer has it.
     "has_function_mode": "_ZN2at4impl27torch_function_mode_enabledEv",
     "autocast_enabled": "_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE",
+    "set_autocast_enabled": "_ZN2at8autocast20set_autocast_enabledEN3c1010DeviceTypeEb",
     "autocast_dtype": "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE",
     "autocast_caches": "_ZN2at8autocast25is_autocast_cache_enabledEv",
     "includes_key": "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import attrgetter
 from types import MethodType
@@ -69,6 +71,34 @@ class QuietHook:
             self._handle.remove()
             self._handle = None
             QuietHook.count -= 1
+
+
+class AroundBackward:
+    """Runs each outermost backward that writes to `.grad` inside a context."""
+
+    def __init__(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._context = context
+        self._wrapper: Any = None
+
+    def start(self) -> None:
+        if self._wrapper is not None:
+            return
+        run = torch.autograd._engine_run_backward
+
+        @functools.wraps(run)
+        @never_compiled
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            writes = kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1
+            with self._context() if writes and self._wrapper is wrapper else nullcontext():
+                return run(*args, **kwargs)
+
+        torch.autograd._engine_run_backward = self._wrapper = wrapper
+
+    def stop(self) -> None:
+        """If another has wrapped ours since, ours stays and does nothing."""
+        if torch.autograd._engine_run_backward is self._wrapper:
+            torch.autograd._engine_run_backward = self._wrapper.__wrapped__
+        self._wrapper = None
 
 
 def has_step_hooks(optimizer: Any) -> bool:

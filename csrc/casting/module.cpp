@@ -133,9 +133,9 @@ PYBIND11_MODULE(_native, module) {
       .def_readwrite("table", &Route::table);
 
   py::class_<Settings>(module, "Settings")
-      .def(py::init<bool, int32_t, int32_t, bool, bool, bool, bool, int64_t>(), "installed"_a,
-           "cpu"_a, "gpu"_a, "lists_on_cpu"_a, "lists_on_gpu"_a, "lists_elsewhere"_a,
-           "autocasts"_a, "small_below"_a);
+      .def(py::init<bool, bool, int32_t, int32_t, bool, bool, bool, bool, int64_t>(),
+           "installed"_a, "automatic"_a, "cpu"_a, "gpu"_a, "lists_on_cpu"_a, "lists_on_gpu"_a,
+           "lists_elsewhere"_a, "autocasts"_a, "small_below"_a);
 
   py::class_<Router>(module, "Router")
       .def(py::init<const py::object&, py::object>())

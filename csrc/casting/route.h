@@ -22,7 +22,7 @@ struct Case {
   enum Place : uint8_t { kSmallOnCpu, kOnCpu, kElsewhere };
 
   Place place;
-  Precision half;   // of the O1 lists, or kNone where they are off
+  Precision half;   // of the lists; kNone where they are off, kFloat32 where "auto" has no half
   Precision lead;   // of the operand in the route's slot, or kNone
   unsigned others;  // a bit for the precision of each other operand
 };
@@ -41,7 +41,7 @@ class Table {
       }
       const py::frozenset set(members);
       for (const Case::Place place : {Case::kSmallOnCpu, Case::kOnCpu, Case::kElsewhere}) {
-        for (const Precision half : {kNone, kFloat16, kBFloat16}) {
+        for (const Precision half : {kNone, kFloat32, kFloat16, kBFloat16}) {
           for (const Precision lead : {kNone, kFloat32, kFloat16, kBFloat16}) {
             const bool on_cpu = place != Case::kElsewhere, small = place == Case::kSmallOnCpu;
             actions_[index({place, half, lead, others})] =

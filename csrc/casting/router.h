@@ -8,6 +8,8 @@ namespace amp::casting {
 // The part of amp's settings that is in no table.
 struct Settings {
   bool installed = false;
+  // Whether to look out for the calls of a model at opt_level="auto", as auto.py does.
+  bool automatic = false;
   // torch's codes for these device types.
   int32_t cpu = 0, gpu = 0;
   // Which device types the O1 lists cover.
@@ -33,13 +35,15 @@ class Router {
   PyObject* run(PyObject* stand_in, PyObject* op, const Route* route, const Call& call) const {
     if (!settings_.installed) return call.pass_to(op);
     const Action action = route && !torch_.has_function_mode() ? decide(*route, call) : kPython;
+    if (action == kPython) return call.pass_to(py::getattr(stand_in, in_python_).ptr());
+    const bool inside = inside_auto();
+    const WithoutAutocast on_cpu(torch_, settings_.cpu, inside);
+    const WithoutAutocast on_gpu(torch_, settings_.gpu, inside);
     switch (action) {
       case Action::kCall:
         return call_plain(op, call);
       case Action::kAddDtype:
         return call_with(op, call, dtype_, torch_.dtype(kFloat32));
-      case Action::kPython:
-        return call.pass_to(py::getattr(stand_in, in_python_).ptr());
       default:
         return call_cast(torch_, op, call, target_of(action));
     }
@@ -61,13 +65,18 @@ class Router {
     const unsigned halves = operands.halves();
     if (halves && route.limits && !numbers_fit(torch_, route, call, halves)) return kPython;
     if (!operands.precisions()) return kCall;
+    const bool inside = inside_auto();
+    if (inside && operands.device != settings_.cpu && operands.device != settings_.gpu) {
+      return kPython;
+    }
     if (const Py_ssize_t out = call.find(out_); out >= 0 && call.values[out] != Py_None) {
       return halves ? kPython : kCall;
     }
 
     const bool on_cpu = operands.device == settings_.cpu;
     Case found{on_cpu ? Case::kOnCpu : Case::kElsewhere, kNone, operands.lead, operands.others};
-    if (const std::optional<Precision> half = list_precision(operands.device)) {
+    const int32_t device = operands.device;
+    if (const auto half = inside ? auto_precision(device) : list_precision(device)) {
       if (*half != kNone && meets_condition(route, call)) found.half = *half;
     } else if (depends_on_lists(route.table, found)) {
       return kPython;
@@ -84,7 +93,8 @@ class Router {
     }
     const Precision target = target_of(action);
     if (operands.names_dtype || reuses_weight(call, target)) return kPython;
-    return target == found.half && route.autocasts && torch_may_cast(operands) ? kCall : action;
+    const bool may_leave = !inside && target == found.half && route.autocasts;
+    return may_leave && torch_may_cast(operands) ? kCall : action;
   }
 
   bool is_small(const Call& call) const {
@@ -94,6 +104,16 @@ class Router {
       const int64_t size = torch_.size(tensor);
       return size >= 0 && size < settings_.small_below;
     });
+  }
+
+  // ---- "auto", as in auto.py ----
+
+  bool inside_auto() const { return settings_.automatic && !torch_.autocast_caches(); }
+
+  std::optional<Precision> auto_precision(int32_t code) const {
+    const auto device = static_cast<int8_t>(code);
+    const Precision half = torch_.autocast_precision(device);
+    return torch_.autocast_enabled(device) && bit(half) & kHalves ? half : kFloat32;
   }
 
   // ---- whether the O1 lists apply, as in flags.list_dtype ----

@@ -54,6 +54,7 @@ class Torch {
     find(size_, "size");
     find(has_function_mode, "has_function_mode");
     find(autocast_enabled, "autocast_enabled");
+    find(set_autocast_enabled, "set_autocast_enabled");
     find(autocast_dtype_, "autocast_dtype");
     find(autocast_caches, "autocast_caches");
     find(includes_key_, "includes_key");
@@ -92,6 +93,7 @@ class Torch {
 
   bool (*has_function_mode)();
   bool (*autocast_enabled)(int8_t device);
+  void (*set_autocast_enabled)(int8_t device, bool enabled);
   bool (*autocast_caches)();
 
   Precision autocast_precision(int8_t device) const {
@@ -146,6 +148,26 @@ class Torch {
   int8_t (*autocast_dtype_)(int8_t device);
   bool (*includes_key_)(uint16_t key);
   Float floats_[kNone];
+};
+
+// Turns one device's autocast off for as long as it lives, if `hides`.
+class WithoutAutocast {
+ public:
+  WithoutAutocast(const Torch& torch, int32_t device, bool hides)
+      : torch_(torch),
+        device_(static_cast<int8_t>(device)),
+        was_on_(hides && torch.autocast_enabled(device_)) {
+    if (was_on_) torch_.set_autocast_enabled(device_, false);
+  }
+  WithoutAutocast(const WithoutAutocast&) = delete;
+  ~WithoutAutocast() {
+    if (was_on_) torch_.set_autocast_enabled(device_, true);
+  }
+
+ private:
+  const Torch& torch_;
+  const int8_t device_;
+  const bool was_on_;
 };
 
 }  // namespace amp::casting

@@ -19,6 +19,7 @@ RECIPES = {
     "O2 in bf16": ("O2", {"half_dtype": "bf16"}),
     "lean": ("O2", {"loss_scale": START_AT_128, "materialize_master_grads": False}),
     "compact": ("O2", {"half_dtype": "bf16", "master_weights": "compact"}),
+    "auto": ("auto", {}),
 }
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
@@ -85,7 +86,8 @@ class OpsOfAmp(TorchDispatchMode):
         while frame and frame.f_globals["__name__"].partition(".")[0] == "torch":
             frame = frame.f_back
         caller = frame.f_globals["__name__"] if frame else ""
-        if caller.startswith("amp.") and not caller.startswith("amp.casting"):
+        is_autograds = torch._C._current_graph_task_id() != -1 and caller.endswith("optimizers")
+        if caller.startswith("amp.") and not (caller.startswith("amp.casting") or is_autograds):
             self.ops.append(str(op))
         return op(*args, **(kwargs or {}))
 
@@ -102,7 +104,7 @@ def test_lines_do_not_grow_with_batch_norm_layers(recipe):
     assert few == many
 
 
-@pytest.mark.parametrize("recipe", ["O1", "O2", "lean"])
+@pytest.mark.parametrize("recipe", ["O1", "O2", "lean", "auto"])
 def test_lines_do_not_grow_when_gradients_add_up(recipe):
     few, many = (lines_of_amp(steady_step(recipe, Many(n), passes=3)) for n in (12, 300))
     assert few == many

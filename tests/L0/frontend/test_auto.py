@@ -1,0 +1,185 @@
+"""opt_level="auto" in an ordinary loop, and what it chooses."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import amp
+from amp.policy import resolve
+from tests.rig import Dot, assert_identical, backward, everything, interrupted, start
+
+
+def dot(make=torch.optim.SGD, device="cpu", **settings):
+    model = Dot(4, device)
+    nn.init.zeros_(model.weight)
+    return start(model, make(model.parameters(), lr=1), "auto", **settings)
+
+
+def values(model):
+    return model.state_dict()["weight"].tolist()
+
+
+def test_what_it_chooses_and_says(capsys):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    amp.initialize(model, torch.optim.AdamW(model.parameters()), opt_level="auto")
+    assert [layer.weight.dtype for layer in model] == [torch.bfloat16, torch.float32]
+    assert "bfloat16 weights with compact masters and no loss scale" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("gpu", "half"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
+def test_a_gpu_without_bf16_gets_fp16_and_a_dynamic_scale(gpu, half, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: gpu)
+    policy = resolve("auto", pytest.fail, [torch.device("cpu"), torch.device("cuda")])
+    assert (policy.model_dtype, policy.dynamic) == (half, half is torch.float16)
+    assert policy.master_weights
+    assert not policy.materialize_master_grads
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        {"patch_torch_functions": True},
+        {"cast_model_type": torch.float32},
+        {"cast_model_type": False},
+        {"stochastic_rounding": True},
+        {"master_weights": "compact", "half_dtype": "fp16"},
+    ],
+    ids=str,
+)
+def test_a_contradiction_names_both_and_changes_nothing(override):
+    model = nn.Linear(1, 1)
+    with pytest.raises(ValueError, match=f"{next(iter(override))}=.* opt_level='auto'"):
+        start(model, None, "auto", **override)
+    assert model.weight.dtype is torch.float32
+
+
+def test_o1_has_no_inputs_to_cast():
+    with pytest.raises(ValueError, match="cast_model_inputs"):
+        start(nn.Linear(1, 1), None, "O1", cast_model_inputs=True)
+
+
+PASSES = {
+    "plain": lambda loss, optimizer, index: loss.backward(),
+    "blocks": lambda loss, optimizer, index: backward(loss, optimizer),
+    "both": lambda loss, opt, index: backward(loss, opt) if index % 3 else loss.backward(),
+}
+
+
+@pytest.mark.parametrize("settings", [{}, {"fused": False}, {"master_weights": True}], ids=str)
+@pytest.mark.parametrize("how", PASSES)
+def test_gradients_add_up_in_fp32(how, settings, device):
+    model, optimizer = dot(device=device, **settings)
+    for step, clear in enumerate([optimizer.zero_grad, model.zero_grad], 1):
+        for index in range(301):
+            PASSES[how](model(torch.ones(4, device=device)), optimizer, index)
+        optimizer.step()
+        clear()
+        assert values(model) == [-301 * step] * 4
+
+
+@pytest.mark.parametrize("how", PASSES)
+@pytest.mark.parametrize("passes", [1, 301])
+def test_torchs_own_clipping_sees_the_sums(how, passes, device):
+    model, optimizer = dot(device=device)
+    for index in range(passes):
+        PASSES[how](model(torch.ones(4, device=device)), optimizer, index)
+    assert nn.utils.clip_grad_norm_(model.parameters(), 1.0) == 2 * passes
+    optimizer.step()
+    assert values(model) == pytest.approx([-0.5] * 4, rel=1e-5)
+
+
+def test_a_backward_that_goes_round_the_model_adds_up_too():
+    model, optimizer = dot()
+    loss = model.weight.sum()
+    for _ in range(301):
+        loss.backward(retain_graph=True)
+    model.weight.grad = model.weight.grad / 301
+    optimizer.step()
+    assert values(model) == [-1] * 4
+
+
+def bytes_held(model, optimizer):
+    (weight,) = model.parameters()
+    master = optimizer._amp_stash.table.master_at[0]
+    tensors = weight, weight.grad, master.companion, *optimizer.state[weight].values()
+    return sum(t.element_size() for t in tensors if t.numel() == weight.numel())
+
+
+@pytest.mark.parametrize("how", PASSES)
+def test_bytes_per_parameter(how):
+    model, optimizer = dot(torch.optim.AdamW)
+    for passes, held in [(1, 14), (3, 16), (1, 14)]:
+        model.zero_grad()
+        for index in range(passes):
+            PASSES[how](model(torch.ones(4)), optimizer, index)
+        optimizer.step()
+        assert bytes_held(model, optimizer) == held
+
+
+def test_a_nan_in_any_backward_skips_the_step():
+    model, optimizer = dot(torch.optim.AdamW)
+    for factor in (1, torch.nan, 1):
+        (model(torch.ones(4)) * factor).backward()
+    optimizer.step()
+    assert amp.last_step(optimizer).skipped
+    assert values(model) == [0] * 4
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_adds_up_in_fp32_without_initialize(duplicate):
+    original = dot()
+    amp.reset()
+    model, optimizer = duplicate(original)
+    for _ in range(301):
+        model(torch.ones(4)).backward()
+    optimizer.step()
+    assert values(model) == [-301] * 4
+
+
+def test_reset_leaves_autograd_as_it_was():
+    before = torch.autograd._engine_run_backward
+    dot()
+    amp.reset()
+    assert torch.autograd._engine_run_backward is before
+
+
+def accumulating_step(model, optimizer):
+    optimizer.zero_grad()
+    for value in (256.0, 1.0):
+        model(torch.full((4,), value)).backward()
+    optimizer.step()
+
+
+def test_a_resumed_run_gives_the_same_bits():
+    unbroken = dot(torch.optim.AdamW)
+    accumulating_step(*unbroken)
+    resumed = dot(torch.optim.AdamW)
+    for source, target in zip(unbroken, resumed, strict=True):
+        target.load_state_dict(copy.deepcopy(source.state_dict()))
+    for run in (unbroken, resumed):
+        accumulating_step(*run)
+    assert_identical(everything(*resumed), everything(*unbroken))
+
+
+@pytest.mark.filterwarnings("ignore:An amp.scale_loss block raised")
+def test_the_step_after_an_interrupt_is_right():
+    (model, optimizer), line = dot(), 0
+    while interrupted(lambda: accumulating_step(model, optimizer), line):
+        model.load_state_dict({"weight": torch.zeros(4)})
+        accumulating_step(model, optimizer)
+        assert values(model) == [-257] * 4
+        line += 1
+
+
+def test_fp16_trains_through_scale_loss_and_warns_without():
+    model, optimizer = dot(half_dtype="fp16", loss_scale=amp.DynamicScale(init_scale=1024))
+    backward(model(torch.ones(4)) * 2**-26, optimizer)
+    optimizer.step()
+    assert values(model) == [-(2**-26)] * 4
+    optimizer.zero_grad()
+    model(torch.ones(4)).backward()
+    with pytest.warns(UserWarning, match="scale_loss"):
+        optimizer.step()
