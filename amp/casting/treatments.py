@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from amp.casting import (
+    auto,
     concerns,
     exporting,
     flags,
@@ -35,6 +36,15 @@ class _Treatment:
         self.op = exporting.protecting(op) if self.rules.autocasts else op
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
+        if not (auto.is_inside() and (tensors := operands.find(args, kwargs))):
+            return self._follow_rules(args, kwargs, None)
+        half = auto.half_for(tensors[0])
+        if half is None and self.rules.half:
+            args, kwargs = auto.as_in_fp32_block(args, kwargs, tensors)
+        with internals.without_autocast():
+            return self._follow_rules(args, kwargs, half)
+
+    def _follow_rules(self, args: Args, kwargs: Kwargs, half: torch.dtype | None) -> Any:
         rules = self.rules
         if rules.numbers is not None:
             fit = repairs.saturate if rules.numbers == "fill" else repairs.fit_bound
@@ -49,10 +59,11 @@ class _Treatment:
             wide_args, wide_kwargs = operands.convert(args, kwargs, Tensor.float)
             return args[0].copy_(self.op(*wide_args, **wide_kwargs))
 
-        half = flags.list_dtype(tensors[0]) if settings.list_devices else None
+        if settings.list_devices:
+            half = flags.list_dtype(tensors[0])
         if half is not None and rules.banned and settings.ban:
             raise NotImplementedError(_ban_message(self.name))
-        if half is not None and rules.fp32:
+        if rules.is_listed_fp32(half):
             return self._call_in_fp32(args, kwargs, tensors)
         if rules.running_norm:
             args, kwargs = repairs.match_running_norm(args, kwargs)
