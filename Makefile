@@ -27,7 +27,7 @@ lint: $(VENV)/.strict
 
 test-long: $(VENV)/.strict
 	AMP_LONG_TESTS=1 $(BIN)/pytest --numprocesses auto tests/L0 tests/L1 \
-		-k 'state_machine or interrupts'
+		-k 'state_machine or interrupts or sweep'
 
 # DeepSpeed builds its CPU Adam with the ninja on PATH.
 bench: $(VENV)/.strict $(VENV)/.frameworks

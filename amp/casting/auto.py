@@ -6,7 +6,9 @@ instead. Autocast's cache is off for the call, which is how the wrappers tell it
 outside: nested blocks inherit that setting, checkpoints restore it, and compilers guard on it.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,14 +40,33 @@ def half_for(tensor: Tensor) -> torch.dtype | None:
     return dtype if dtype in HALF_DTYPES else None
 
 
+def uncast_inside(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's autocast would round the gradients of fp32 products, in a backward that starts here.
+
+    The model may start one itself, and a compiler does when it traces a part of the model.
+    """
+
+    @functools.wraps(run_backward)
+    @internals.never_compile_alone
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not is_inside():
+            return run_backward(*args, **kwargs)
+        with internals.without_autocast():
+            return run_backward(*args, **kwargs)
+
+    return run
+
+
+def asks_for_fp32(tensor: Tensor) -> bool:
+    """Whether the block is a `torch.autocast(dtype=torch.float32)`."""
+    device = tensor.device.type
+    available = torch.amp.is_autocast_available(device)
+    return available and torch.get_autocast_dtype(device) is torch.float32
+
+
 def as_in_fp32_block(args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> tuple[Args, Kwargs]:
-    """For a layer or product in a block without half, where autocast would have fp32 weights."""
-    device = tensors[0].device.type
-    asks_for_fp32 = (
-        torch.amp.is_autocast_available(device)
-        and torch.get_autocast_dtype(device) is torch.float32
-    )
-    if asks_for_fp32 or any(tensor.dtype is torch.float32 for tensor in tensors):
+    """For a listed op in a block without half, where autocast would have fp32 weights."""
+    if asks_for_fp32(tensors[0]) or any(tensor.dtype is torch.float32 for tensor in tensors):
         return operands.convert(args, kwargs, _widen)
     return args, kwargs
 

@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import methodcaller
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -54,6 +55,8 @@ class _Scope:
     native_cache: bool | None = None
     weights: Weights | None = None
     is_auto: bool = False
+    # For the outermost call at "auto": how many torch.autocast blocks are around it.
+    blocks: int | None = None
 
 
 class _Thread(threading.local):
@@ -86,7 +89,8 @@ def list_dtype(tensor: Tensor) -> torch.dtype | None:
     if torch.compiler.is_dynamo_compiling():
         enabled = torch.is_autocast_enabled(device_type)
         return torch.get_autocast_dtype(device_type) if enabled else None
-    if torch.compiler.is_exporting() and internals.exports_uncast_block(device_type):
+    block = internals.exported_block(device_type) if torch.compiler.is_exporting() else None
+    if block is not None and not block[1]:
         return None
     if not torch.is_autocast_enabled(device_type):
         return settings.half_dtype if on_by_default() else None
@@ -117,9 +121,14 @@ def _away_from_home() -> bool:
     return _home is not None and _home.thread is not threading.current_thread()
 
 
+def _autocast_blocks() -> int:
+    # torch has no getter. In one call of `map`, no interrupt comes between the two.
+    steps = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
+    return list(map(methodcaller("__call__"), steps))[1]
+
+
 def _in_autocast_block() -> bool:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting() > 0
+    return _autocast_blocks() > 0
 
 
 # ---- for as long as O1 lasts ----
@@ -247,7 +256,8 @@ def enter_auto(owner: object, frame: FrameType, dtype: torch.dtype) -> None:
     flags = dict(zip(devices, map(torch.is_autocast_enabled, devices), strict=True))
     dtypes = dict(zip(devices, map(torch.get_autocast_dtype, devices), strict=True))
     # First, so that an interrupt can be undone.
-    this_thread.scopes.append(_Scope(owner, flags, frame, dtypes, caches, is_auto=True))
+    blocks = _autocast_blocks() if devices else None
+    this_thread.scopes.append(_Scope(owner, flags, frame, dtypes, caches, None, True, blocks))
     _switch(dict.fromkeys(devices, True), dict.fromkeys(devices, dtype), False)
 
 
@@ -287,10 +297,26 @@ def drop_abandoned_scopes() -> None:
     while frame is not None:
         running.add(frame)
         frame = frame.f_back
-    for depth, scope in enumerate(this_thread.scopes):
-        if scope.frame is not None and scope.frame not in running:
+    scopes = this_thread.scopes
+    for depth, scope in enumerate(scopes):
+        if scope.frame is None or scope.frame in running:
+            continue
+        if scope.blocks is None:
             _unwind(depth)
-            return
+        elif _autocast_blocks() < scope.blocks or _was_undone(scope):
+            del scopes[depth:]  # A block around the call has ended, and put back older flags.
+        elif _autocast_blocks() == scope.blocks:
+            _unwind(depth)
+        else:
+            # A block that began since will bring these flags back, so the scope has to outlast it.
+            scope.is_auto = False
+            continue
+        return
+
+
+def _was_undone(scope: _Scope) -> bool:
+    """For when a block has ended and another begun, so that their number is as it was."""
+    return bool(scope.blocks) and torch.is_autocast_cache_enabled()
 
 
 def _unwind(depth: int) -> None:

@@ -104,12 +104,21 @@ NATIVE_AUTOCAST = (*CONVOLUTIONS, "linear", "scaled_dot_product_attention")
 # ---- "auto": the ops that run in fp32 on half operands ----
 
 # The norm layers are not here: they work in fp32 inside, and their results are small.
-FRAGILE_IN_FP16 = tuple(name for name in FP32 if name not in NORMS)
+_FRAGILE = tuple(name for name in FP32 if name not in NORMS)
+
+# With the other sums, whose results can pass fp16's range.
+FRAGILE_IN_FP16 = (
+    *_FRAGILE,
+    *_names("""
+        trace dot vdot linalg.vecdot trapezoid trapz cumulative_trapezoid sum_to_size col2im
+        index_add index_reduce scatter_add scatter_reduce segment_reduce cov
+    """),
+)
 
 # bf16 has fp32's range. It lacks the digits for sums, probabilities and coordinates.
 FRAGILE_IN_BF16 = tuple(
     name
-    for name in FRAGILE_IN_FP16
+    for name in _FRAGILE
     if name not in _names("pow Tensor.__pow__ square reciprocal rsqrt")
     and not name.lstrip("_").startswith("upsample_nearest")
 )
@@ -126,7 +135,8 @@ ALWAYS_FP32 = (
     # The gradient is the exponential of the input less the result, which must not be rounded.
     *_names("logsumexp special.logsumexp"),
     *_names("""
-        multinomial quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic
+        affine_grid_generator multinomial
+        quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic
         binary_cross_entropy ctc_loss multi_margin_loss multilabel_margin_loss
         cdist pdist cosine_similarity logcumsumexp quantile nanquantile histc histogram histogramdd
         binomial stft polar complex view_as_complex angle igamma igammac lu_unpack

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from amp.casting import cpu, flags, lists, repairs, routes, rules, treatments
+from amp.casting.auto import uncast_inside
 from amp.casting.decorators import ListName, with_casts
 from amp.casting.settings import HALF_DTYPES, Settings, settings
 from amp.casting.stand_in import stand_in
@@ -205,6 +206,8 @@ def _install(new: Settings) -> None:
         _decorate(*internals.MODULE_MOVER, _noticing_moves)
     for (_, name), (owner, list_name) in _registered.items() if settings.has_lists else ():
         _undo.enter_context(_replaced(owner, name, _registered_wrapper(owner, name, list_name)))
+    if settings.auto:
+        _decorate(*internals.BACKWARD_RUNNER, uncast_inside)
     if settings.list_devices:
         _install_lists()
 

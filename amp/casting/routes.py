@@ -109,7 +109,7 @@ def _action(
     if rules.ignores(dtypes):
         return "CALL"
     if half is torch.float32:
-        if rules.half:
+        if rules.half or rules.fp32:
             return "PYTHON"
         half = None
     if rules.in_place_fp32 or (rules.bag and lead is torch.bfloat16):

@@ -41,6 +41,8 @@ def names_to_wrap() -> list[str]:
         names.difference_update(lists.REPAIRED_ONLY_ON_CPU)
     if settings.has_lists:
         names.update(lists.HALF, lists.FP32, lists.BANNED if settings.ban else ())
+    if settings.auto:
+        names.update(lists.FRAGILE_IN_FP16)
     return sorted(names)
 
 

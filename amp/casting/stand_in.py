@@ -38,7 +38,7 @@ class StandIn:
         values = (*args, *kwargs.values()) if kwargs else args
         if has_torch_function(values) and not (
             internals.knows_only_the_original(self.__wrapped__, values)
-            or (exporting.is_at_o1() and not internals.has_foreign_class(values))
+            or (exporting.needs_blocks() and not internals.has_foreign_class(values))
         ):
             return handle_torch_function(self, values, *args, **kwargs)
         return self._treat(args, kwargs)

@@ -36,12 +36,14 @@ class _Treatment:
         self.op = exporting.protecting(op) if self.rules.autocasts else op
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
-        if not (auto.is_inside() and (tensors := operands.find(args, kwargs))):
+        recorded = exporting.is_inside_auto()
+        if not ((recorded or auto.is_inside()) and (tensors := operands.find(args, kwargs))):
             return self._follow_rules(args, kwargs, None)
-        half = auto.half_for(tensors[0])
-        if half is None and self.rules.half:
+        first, rules = tensors[0], self.rules
+        half = exporting.recorded_half(first.device.type) if recorded else auto.half_for(first)
+        if half is None and (rules.half or (rules.fp32 and auto.asks_for_fp32(first))):
             args, kwargs = auto.as_in_fp32_block(args, kwargs, tensors)
-        with internals.without_autocast():
+        with exporting.uncast(first) if recorded else internals.without_autocast():
             return self._follow_rules(args, kwargs, half)
 
     def _follow_rules(self, args: Args, kwargs: Kwargs, half: torch.dtype | None) -> Any:

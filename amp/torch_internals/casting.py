@@ -222,11 +222,18 @@ def teach_torchscript(wrapper: Callable[..., Any], original: Callable[..., Any])
         vars(wrapper)["__prepare_scriptable__"] = lambda: original
 
 
-def exports_uncast_block(device_type: str) -> bool:
-    """A strict export records `torch.autocast(enabled=False)`, and leaves the flag as it was."""
+def exported_block(device_type: str) -> tuple[torch.dtype | None, bool] | None:
+    """The dtype and flag of the innermost `torch.autocast` that an export is recording.
+
+    A strict export records one without entering it, so torch's own flag does not show it.
+    """
     modes = torch.overrides._get_current_function_mode_stack()
     blocks = [node.args for mode in modes for node in getattr(mode, "enter_autocast_nodes", ())]
-    return next((not on for device, _, on, _ in reversed(blocks) if device == device_type), False)
+    return next(((d, on) for device, d, on, _ in reversed(blocks) if device == device_type), None)
+
+
+def exports_traced_autocast() -> bool:
+    return torch.compiler.is_exporting() and exported_block(_MARK[0]) is not None
 
 
 def never_compile_alone(function: _F) -> _F:

@@ -9,6 +9,7 @@ from torch import nn
 
 import amp
 from amp import casting
+from amp.casting import hooks
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +52,27 @@ def start():
         return model
 
     return start
+
+
+class Caller(nn.Module):
+    def forward(self, function, args, kwargs):
+        return function(*args, **kwargs)
+
+
+@pytest.fixture
+def at_level(start):
+    """at_level(level, half) gives a decorator for functions. At "auto" they run inside a model."""
+
+    def at_level(level, half):
+        if level != "auto":
+            start(level, half=half)
+            return lambda function: function
+        model = Caller()
+        hooks.AutoForward(half).attach(model)
+        start("O2", half=half, auto=True)
+        return lambda function: lambda *args, **kwargs: model(function, args, kwargs)
+
+    return at_level
 
 
 @pytest.fixture

@@ -247,8 +247,7 @@ def test_a_compiled_model_sees_the_same_casts(form):
     torch.compiler.reset()
     result = gradients(broken if form == "graph break" else block, torch.float16, wrap=compiled)
     expected = gradients(block, torch.float16)
-    assert_identical(result[0], expected[0])
-    torch.testing.assert_close(result, expected, rtol=2e-3, atol=0)
+    assert_identical(result, expected)
 
 
 def test_code_outside_the_model_is_as_before_in_the_same_graph():
@@ -262,10 +261,12 @@ def test_code_outside_the_model_is_as_before_in_the_same_graph():
     assert_identical(torch.compile(both, backend="aot_eager", fullgraph=True)(x), both(x))
 
 
-def test_an_exported_model_needs_no_amp():
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_needs_no_amp(strict):
     model = start(Net(block), None, "auto")
     x = torch.rand(2, 2)
-    expected, exported = model(x), torch.export.export(model, (x,)).module()
+    expected, exported = model(x), torch.export.export(model, (x,), strict=strict).module()
+    assert_identical(exported(x), expected)
     amp.reset()
     assert_identical(exported(x), expected)
 
@@ -285,6 +286,68 @@ def test_the_next_call_after_an_interrupt_puts_the_flags_back():
         assert_identical(model(torch.eye(2)), expected)
         assert flags() == before
         line += 1
+
+
+@pytest.mark.parametrize("later", ["plain", "in a block", "in a block without casts"])
+@pytest.mark.parametrize("first", ["plain", "in a block"])
+def test_an_interrupt_beside_an_autocast_block_leaves_no_flag_on(first, later):
+    def run(net, x):
+        if net.training:
+            raise KeyboardInterrupt
+        return net.layer(x).sum().dtype, (x @ x).dtype
+
+    def call(how):
+        block = torch.autocast("cpu", enabled=how == "in a block")
+        return (model if how == "plain" else block(model))(torch.ones(2))
+
+    outer = nn.Sequential(Net(run))
+    model, before = start(outer, None, "auto", half_dtype=torch.float16), flags()
+    with pytest.raises(KeyboardInterrupt):
+        call(first)
+    model.eval()
+    assert call(later) == call("plain") == (torch.float32, torch.float32)
+    assert flags() == before
+
+
+def test_a_gradient_that_the_model_takes_itself_stays_fp32(auto):
+    def forces(net, x):
+        energy = (x.requires_grad_() @ torch.eye(2, device=x.device)).sum() * (2**20 + 1)
+        return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+    assert auto(forces)(torch.ones(1, 2)).tolist() == [[2**20 + 1] * 2]
+
+
+@pytest.mark.filterwarnings("ignore:In CPU autocast")
+def test_a_fragile_op_in_an_fp32_block_runs_in_fp32(auto, device):
+    def run(net, x):
+        y = net.layer(x)
+        with torch.autocast(device.type, torch.float32):
+            return y.expand(1001, 2).sum()
+
+    assert auto(run)(torch.full((1, 2), 256.0)) == 2002 * 256
+
+
+def test_a_sampling_grid_is_not_rounded(auto, half):
+    def grid(net, theta):
+        return F.affine_grid(theta.to(half), [1, 1, 2, 4097], align_corners=True)[0, 0, :, 0]
+
+    assert len(auto(grid)(torch.eye(2, 3)[None]).unique()) == 4097
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda y: y.diag().trace(),
+        lambda y: y.dot(torch.ones_like(y)),
+        lambda y: torch.linalg.vecdot(y, torch.ones_like(y)),
+        lambda y: torch.trapezoid(y, dx=2),
+        lambda y: y.sum_to_size(1),
+        lambda y: y[:1].mul(0).index_add(0, y.new_zeros(2).long(), y),
+        lambda y: y[:1].mul(0).scatter_add(0, y.new_zeros(2).long(), y),
+    ],
+)
+def test_other_sums_may_pass_the_range_of_fp16(auto, total):
+    assert auto(lambda net, x: total(net.layer(x)))(torch.full((2,), 2.0**15)) == 2**16
 
 
 def test_a_later_initialize_leaves_it_alone(half):

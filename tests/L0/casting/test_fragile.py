@@ -144,26 +144,27 @@ def compare(function, values, half, roundings=2):
 
 
 @pytest.mark.filterwarnings("ignore:.*(beta|deprecated)")
-@pytest.mark.parametrize("level", ["O1", "O2"])
-def test_sums_over_repeated_indices(start, device, half, level, subtests):
-    start(level, half=half)
+@pytest.mark.parametrize("level", ["O1", "O2", "auto"])
+def test_sums_over_repeated_indices(at_level, device, half, level, subtests):
+    within = at_level(level, half)
     for name, (function, shapes) in REPEATS.items():
         with subtests.test(name):
             values = [torch.rand(shape, device=device) + 0.5 for shape in shapes]
-            got = compare(function, values, half)
-            assert level == "O1" or got.dtype is half
+            got = compare(within(function), values, half)
+            assert level != "O2" or got.dtype is half
             if device.type == "cpu":
                 with AddsLikeAGpu():
-                    compare(function, values, half)
+                    compare(within(function), values, half)
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
-def test_values_that_pass_the_range_on_the_way(start, device, half, level, subtests):
-    start(level, half=half)
+@pytest.mark.parametrize("level", ["O1", "O2", "auto"])
+def test_values_that_pass_the_range_on_the_way(at_level, device, half, level, subtests):
+    within = at_level(level, half)
     for name, (function, shape, size) in RANGES.items():
         with subtests.test(name):
             # A chain of half ops that stays in range is left alone, and rounds several times.
-            compare(function, [(torch.rand(shape, device=device) / 2 + 0.5) * size], half, 6)
+            values = (torch.rand(shape, device=device) / 2 + 0.5) * size
+            compare(within(function), [values], half, 6)
 
 
 @pytest.mark.parametrize("level", ["O1", "O2", "O3"])
