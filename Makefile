@@ -1,4 +1,4 @@
-# make demo                 train the digits model at O0 to O3
+# make demo                 train the digits model at "auto" and O0 to O3
 # make test                 lint, build strictly, run tests/L0 and tests/L1
 # make test TORCH=2.11.0    run tests/L0 on the installed wheel, under another torch
 # make test-long            run the state machines and the interrupts on many more programs
@@ -17,7 +17,7 @@ BUILD_INPUTS := setup.py pyproject.toml $(shell find csrc -type f)
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/digits.py --opt-level O0 O1 O2 O3
+	$(BIN)/python examples/digits.py --opt-level auto O0 O1 O2 O3
 
 lint: $(VENV)/.strict
 	$(BIN)/ruff check .

@@ -8,11 +8,21 @@ from pathlib import Path
 import torch
 
 import amp
-from benchmarks import architectures, models, recipes, reference, report, tail, whole_step, wrappers
+from benchmarks import (
+    architectures,
+    auto,
+    models,
+    recipes,
+    reference,
+    report,
+    tail,
+    whole_step,
+    wrappers,
+)
 
 SUITES = {
     suite.__name__: suite
-    for module in (tail, whole_step, recipes, reference, models, wrappers)
+    for module in (tail, whole_step, auto, recipes, reference, models, wrappers)
     for suite in module.SUITES
 }
 

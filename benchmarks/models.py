@@ -67,6 +67,7 @@ def with_amp(level: str, **settings: Any) -> Recipe:
 
 # A new recipe is one more line here.
 RECIPES: dict[str, Recipe] = {
+    "auto": with_amp("auto"),
     "O1": with_amp("O1"),
     "O2": with_amp("O2"),
     "O2-compact": with_amp("O2", master_weights="compact", materialize_master_grads=False),

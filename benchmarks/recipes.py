@@ -58,6 +58,7 @@ def torchao() -> Prepare:
 OURS = "O3 stochastic"
 RECIPES = {
     "fp32": with_amp("O0"),
+    "auto": with_amp("auto"),
     "O2": with_amp("O2"),
     "O2 no fp32 gradients": with_amp("O2", materialize_master_grads=False),
     "O2 compact": with_amp("O2", master_weights="compact"),

@@ -87,10 +87,10 @@ def stock_step(
 
 
 @contextlib.contextmanager
-def switched_on(task: Task, level: str, dtype: torch.dtype) -> Iterator[None]:
+def switched_on(device: torch.device, level: str, dtype: torch.dtype) -> Iterator[None]:
     """amp patches torch for the whole process, so its rivals must run with it switched off."""
     scale = amp.DynamicScale(256) if dtype == torch.float16 else None
-    placeholder = nn.Linear(1, 1, device=task.inputs.device)
+    placeholder = nn.Linear(1, 1, device=device)
     amp.initialize(placeholder, opt_level=level, half_dtype=dtype, loss_scale=scale, verbosity=0)
     try:
         yield
@@ -130,7 +130,7 @@ def step_time(device: torch.device, rounds: int) -> Iterator[Result]:
         task = make(device)
         contenders = {"fp32": within(contextlib.nullcontext, timed(stock_step(task, None), device))}
         for level in ("O1", "O2"):
-            on = functools.partial(switched_on, task, level, dtype)
+            on = functools.partial(switched_on, device, level, dtype)
             contenders[level] = within(on, timed(amp_step(task, level, dtype), device))
         native = device.type != "cpu" or cpu.has_arithmetic(dtype)
         autocast = timed(stock_step(task, dtype), device)
@@ -154,7 +154,7 @@ def step_time(device: torch.device, rounds: int) -> Iterator[Result]:
 def wrapper_cost(device: torch.device, rounds: int) -> Iterator[Result]:
     """fp32 work with the wrappers installed: they look at every call and change nothing."""
     task, x = gpt(device), torch.ones(4, device=device)
-    on = functools.partial(switched_on, task, "O2", torch.float16)
+    on = functools.partial(switched_on, device, "O2", torch.float16)
     for work, run in [
         ("Wrappers, GPT step", stock_step(task, None)),
         ("Wrappers, unlisted op", lambda: [torch.neg(x) for _ in range(5000)]),
@@ -191,7 +191,7 @@ def peak_memory(device: torch.device, rounds: int) -> Iterator[Result]:
         fp32 = peak_bytes(stock_step(task, None), device) + 4 * size
         for label, dtype in DTYPES.items():
             step = amp_step(task, "O2", dtype)
-            with switched_on(task, "O2", dtype):
+            with switched_on(device, "O2", dtype):
                 half = peak_bytes(step, device) + 6 * size  # weights and masters
             detail = f"O2 {half / 2**20:.0f} MiB / fp32 {fp32 / 2**20:.0f} MiB"
             work = f"{name}, batch {len(task.inputs)}, O2, {label}"

@@ -1,6 +1,6 @@
 """A CNN with batch norm learns scikit-learn's handwritten digits.
 
-python examples/digits.py --opt-level O0 O1 O2 O3
+python examples/digits.py --opt-level auto O0 O1 O2 O3
 """
 
 import argparse
@@ -66,8 +66,9 @@ def train(epochs: int, device: str, progress: bool = True, **settings: Any) -> t
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--opt-level", nargs="+", default=["O2"], choices=["O0", "O1", "O2", "O3"])
-    parser.add_argument("--half-dtype", default="fp16", choices=["fp16", "bf16"])
+    levels = ["auto", "O0", "O1", "O2", "O3"]
+    parser.add_argument("--opt-level", nargs="+", default=["auto"], choices=levels)
+    parser.add_argument("--half-dtype", choices=["fp16", "bf16"], help="default: the level's own")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--epochs", type=int, default=6)
     args = parser.parse_args()
@@ -76,7 +77,7 @@ def main() -> None:
 
     rows = []
     for level in args.opt_level:
-        print(f"{level} ({'fp32' if level == 'O0' else args.half_dtype})")
+        print(level)
         accuracy, step = train(
             args.epochs, args.device, opt_level=level, half_dtype=args.half_dtype
         )

@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained Hugging Face language model on a text file.
 
-python examples/finetune.py --opt-level O2 [--text book.txt]
+python examples/finetune.py [--opt-level O2] [--text book.txt]
 """
 
 import argparse
@@ -69,7 +69,8 @@ def train(
     held_out = rows[split:][: HELD_OUT_BATCHES * BATCH]
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     # A short run cannot spare the steps that it takes to come down from 65536.
-    if settings.get("half_dtype") == "fp16" and settings.get("opt_level") in ("O1", "O2"):
+    level, half = settings.get("opt_level"), settings.get("half_dtype")
+    if (half == "fp16" and level == "auto") or (half != "bf16" and level in ("O1", "O2")):
         settings["loss_scale"] = amp.DynamicScale(init_scale=2.0**12)
     model, optimizer = amp.initialize(model, optimizer, max_grad_norm=1.0, verbosity=0, **settings)
     if progress:
@@ -94,8 +95,8 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="default: the documentation that Python ships")
     parser.add_argument("--encoding", default="utf-8", help="of a text with no byte order mark")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.add_argument("--opt-level", default="O2", choices=["O0", "O1", "O2", "O3"])
-    parser.add_argument("--half-dtype", default="fp16", choices=["fp16", "bf16"])
+    parser.add_argument("--opt-level", default="auto", choices=["auto", "O0", "O1", "O2", "O3"])
+    parser.add_argument("--half-dtype", choices=["fp16", "bf16"], help="default: the level's own")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--lr", type=float, default=5e-5)

@@ -1,6 +1,6 @@
 """A GAN learns to write digits: two models, two optimizers, and three losses with a scale each.
 
-python examples/gan.py --opt-level O2
+python examples/gan.py [--opt-level O2]
 """
 
 import argparse
@@ -31,8 +31,8 @@ def energy_distance(a: Tensor, b: Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--opt-level", default="O2", choices=["O0", "O1", "O2", "O3"])
-    parser.add_argument("--half-dtype", default="fp16", choices=["fp16", "bf16"])
+    parser.add_argument("--opt-level", default="auto", choices=["auto", "O0", "O1", "O2", "O3"])
+    parser.add_argument("--half-dtype", choices=["fp16", "bf16"], help="default: the level's own")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=1500)
     args = parser.parse_args()

@@ -1,6 +1,6 @@
 """A small GPT learns any text file, byte by byte.
 
-python examples/gpt.py --opt-level O2 [--text book.txt]
+python examples/gpt.py [--opt-level O2] [--text book.txt]
 torchrun --standalone --nproc-per-node 2 examples/gpt.py --zero 3
 """
 
@@ -126,7 +126,7 @@ def train_sharded(
 
 
 def run_zero(args: argparse.Namespace) -> float:
-    if args.opt_level != "O2" or args.stochastic_rounding:
+    if args.opt_level not in ("auto", "O2") or args.stochastic_rounding:
         raise ValueError(
             "--zero keeps half weights and fp32 masters, as O2; drop the other options"
         )
@@ -139,7 +139,7 @@ def run_zero(args: argparse.Namespace) -> float:
     if device != "cpu":
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(dist.get_default_backend_for_device(device))
-    dtype = torch.float16 if args.half_dtype == "fp16" else torch.bfloat16
+    dtype = torch.bfloat16 if args.half_dtype == "bf16" else torch.float16
     try:
         return train_sharded(text, args.steps, args.lr, device, args.zero, dtype)
     finally:
@@ -149,8 +149,8 @@ def run_zero(args: argparse.Namespace) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="default: the documentation that Python ships")
-    parser.add_argument("--opt-level", default="O2", choices=["O0", "O1", "O2", "O3"])
-    parser.add_argument("--half-dtype", default="fp16", choices=["fp16", "bf16"])
+    parser.add_argument("--opt-level", default="auto", choices=["auto", "O0", "O1", "O2", "O3"])
+    parser.add_argument("--half-dtype", choices=["fp16", "bf16"], help="default: the level's own")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--lr", type=float, default=2e-3)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -49,14 +50,17 @@ def clip_grad_norm_(optimizers: Any, max_norm: float) -> Tensor:
     total, overflow = engines[0].measure()
     for squares, flag in map(Engine.measure, engines[1:]):
         total, overflow = total + squares.to(total), overflow | flag.to(overflow.device)
-    if twice:
+    if at_once := twice or not all(map(_can_shrink, engines)):
         total = _clip_now(listed, total, twice, limit)
     norm = total.sqrt()
     # Non-finite ones are left as they are, so that the step can name them.
     divisor = ((norm + 1e-6) / limit).nan_to_num(1, 1).clamp(min=1).float()
     for engine in engines:
-        engine.shrink(None if twice or math.isinf(limit) else divisor, overflow)
+        engine.shrink(None if at_once or math.isinf(limit) else divisor, overflow)
     return norm.float()
+
+
+_can_shrink = attrgetter("can_shrink")
 
 
 def _parameters(optimizers: Sequence[Any]) -> list[Tensor]:
@@ -79,7 +83,7 @@ def _shared_weights(engines: Sequence[Engine]) -> list[Tensor]:
 def _clip_now(
     optimizers: Sequence[Any], total: Tensor, twice: list[Tensor], limit: float
 ) -> Tensor:
-    """A gradient that several optimizers share counts once, and must be clipped once."""
+    """A gradient that several optimizers share counts once, and is clipped once."""
     grads = present([param.grad for param in _parameters(optimizers)])
     extra = kernels.l2norm(present([param.grad for param in twice])).total.square()
     total = (total - extra.to(total)).clamp(min=0)

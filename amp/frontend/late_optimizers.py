@@ -20,18 +20,22 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     _looked_at.add(optimizer)
     if engine_of(optimizer) is not None or known.is_stepping():
         return
-    own = {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+    params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    if known.warn_if_left_scaled(params):
+        return
+    own = set(map(id, params))
     for model in list(known.models.values()):
         policy = known.policy_of(model)
         weights = [p for p in model.parameters() if id(p) in own]
-        if policy is None or not weights or not policy.computes_in_half:
+        if policy is None or not weights:
             continue
         is_half = any(weight.element_size() == 2 for weight in weights)
-        if (is_half and policy.master_weights is not False) or policy.scales_loss:
+        needs_masters = is_half and policy.computes_in_half and policy.master_weights is not False
+        if needs_masters or policy.scales_loss or policy.max_grad_norm:
             warnings.warn(
                 f"This {type(optimizer).__name__} trains a model that went through amp.initialize, "
-                "but was not passed to it. So it has no fp32 masters, no loss scale and no skipped "
-                "steps. Call amp.prepare_optimizer(optimizer, model) once it is built.",
+                "but was not passed to it. So it has no fp32 masters, loss scale, skipped steps or "
+                "max_grad_norm. Call amp.prepare_optimizer(optimizer, model) once it is built.",
                 stacklevel=3,
             )
             return

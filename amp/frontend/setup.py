@@ -16,6 +16,7 @@ from amp.distributed import ddp
 from amp.distributed.fsdp import Sharding
 from amp.distributed.groups import in_process_group
 from amp.frontend import checkpoint, late_optimizers
+from amp.kernels.formats import HALF_DTYPES
 from amp.optim import plain_backward
 from amp.optim.engine import known, rule_for
 from amp.optim.masters import exact_value, weight_of
@@ -123,7 +124,7 @@ def initialize(
     ):
         _warn_unused("min_loss_scale or max_loss_scale", f"the scale is fixed at {static}")
     if policy.max_grad_norm and not optimizer_list:
-        _warn_unused("max_grad_norm", "no optimizer was given")
+        _warn_unused("max_grad_norm", "no optimizer was given, unless prepare_optimizer gets one")
 
     # Everything is checked; from here on things change.
     with torch.inference_mode(False):
@@ -156,11 +157,11 @@ def prepare_optimizer(optimizer: Optimizers, model: nn.Module) -> Optimizers:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if _amp_state.opt_properties is not None and not _amp_state.opt_properties.enabled:
-        return optimizer
     own = set(map(id, model.parameters()))
     models = [m for m in known.models.values() if not own.isdisjoint(map(id, m.parameters()))]
     models = [m for m in model.modules() if known.policy_of(m) is not None] or models
+    if not models and not getattr(_amp_state.opt_properties, "enabled", True):
+        return optimizer
     if not models or _amp_state.opt_properties is None:
         raise RuntimeError(
             "This model has not been through amp.initialize. Call that first, or pass it the "
@@ -247,6 +248,13 @@ def _warn_ahead(policy: Policy, optimizers: Sequence[Any], devices: set[torch.de
     """Whatever may warn does so before anything changes, since a warning can be an error."""
     for device in devices:
         kernels.backend(device)
+    for optimizer in filter(_has_rounded_state, () if policy.stochastic_rounding else optimizers):
+        warnings.warn(
+            f"This {type(optimizer).__name__} has state that torch has rounded to half, as it does "
+            "for half weights, and small values there are lost. Give the optimizer to amp first, "
+            "and load its checkpoint afterwards.",
+            stacklevel=3,
+        )
     if policy.model_dtype != torch.float16 or policy.master_weights or policy.stochastic_rounding:
         return
     for optimizer in optimizers:
@@ -259,6 +267,14 @@ def _warn_ahead(policy: Policy, optimizers: Sequence[Any], devices: set[torch.de
             )
 
 
+def _has_rounded_state(optimizer: Any) -> bool:
+    states = getattr(optimizer, "state", {}).values()
+    values = (value for state in states if isinstance(state, dict) for value in state.values())
+    halves = [v for v in values if isinstance(v, torch.Tensor) and v.dtype in HALF_DTYPES]
+    was_filled = any(group.get("initial_accumulator_value") for group in optimizer.param_groups)
+    return any(was_filled or value.any() for value in halves)
+
+
 def _warn_of_earlier_models(policy: Policy | None, models: Sequence[Any]) -> None:
     """The casts of O1 and the loss scalers are the process's, so a new call replaces them."""
     before = _amp_state.opt_properties
@@ -268,6 +284,7 @@ def _warn_of_earlier_models(policy: Policy | None, models: Sequence[Any]) -> Non
         return
     keeps_lists = policy is not None and policy.patch_torch_functions
     keeps_lists = keeps_lists and policy is not None and policy.half_dtype == before.half_dtype
+    keeps_scale = policy is not None and (policy.dynamic or policy.loss_scale == before.loss_scale)
     effects = []
     uses_lists = any(known.policy_of(model).patch_torch_functions for model in earlier)
     if before.patch_torch_functions and uses_lists and not keeps_lists:
@@ -275,6 +292,8 @@ def _warn_of_earlier_models(policy: Policy | None, models: Sequence[Any]) -> Non
     engines = [e for e in known.engines.values() if any(m in earlier for m in e.models)]
     if engines and any(scaler.dynamic and scaler.generation for scaler in _amp_state.loss_scalers):
         effects.append("starts their loss scale afresh")
+    elif engines and not before.dynamic and before.scales_loss and not keeps_scale:
+        effects.append(f"ends their loss scale of {before.loss_scale}")
     if effects:
         warnings.warn(
             f"Earlier models went through amp.initialize, and this call {' and '.join(effects)}. "

@@ -51,7 +51,7 @@ def scale_loss(
     if not listed:
         raise ValueError("amp.scale_loss needs the optimizers whose parameters the loss reaches.")
     engines = list(dict.fromkeys(map(required_engine, listed)))
-    delays = {"delay_unscale": delay_unscale, "delay_overflow_check": delay_overflow_check}
+    delays: Any = {"delay_unscale": delay_unscale, "delay_overflow_check": delay_overflow_check}
     block: Any = ScaledBackward(loss, scaler, engines, bystanders=True, **delays)
     for engine in engines:
         if scaler.schedule is None:

@@ -70,6 +70,8 @@ class ScaledBackward:
     ) -> None:
         self.loss, self.scaler, self.named = loss, scaler, list(map(_refreshed, engines))
         self.others = others_within_reach(engines, loss) if bystanders else list(others)
+        if loss is not None and not (scaler.is_unit or engines[0].has_looked_around):
+            engines[0].look_around(loss)
         self.delays_unscale, self.delays_check = delay_unscale, delay_overflow_check
         self.passes = 0 if delay_overflow_check or once_per_step else 1
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
+import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from amp.kernels import rows
+from amp.optim.edits import is_in_a_table
 from amp.optim.gradients import Gradients, Phase
 from amp.optim.table import ParamTable
 from amp.torch_internals.distributed import lasting_parameters
@@ -28,10 +30,28 @@ class Known:
     engines: Any = field(default_factory=weakref.WeakValueDictionary)
     models: Any = field(default_factory=weakref.WeakValueDictionary)
     named_models: Any = field(default_factory=weakref.WeakValueDictionary)
+    # Parameters that a scaled backward has reached, and that nothing unscales.
+    unclaimed: Any = field(default_factory=weakref.WeakValueDictionary)
 
     def forget(self) -> None:
         self.engines.clear()
         self.models.clear()
+        self.unclaimed.clear()
+
+    def look_for_unclaimed(self, loss: Tensor) -> None:
+        reached = (leaf for leaf in _leaves(loss) if type(leaf) is nn.Parameter)
+        self.unclaimed.update({id(leaf): leaf for leaf in reached if not is_in_a_table(leaf)})
+
+    def warn_if_left_scaled(self, params: Iterable[Tensor]) -> bool:
+        found = any(id(p) in self.unclaimed and p.grad is not None for p in params)
+        if found:
+            warnings.warn(
+                "These parameters were in none of amp's optimizers or models when a scaled "
+                "backward reached them, so their gradients are still multiplied by the loss scale. "
+                "Give them to amp's optimizer before the backward, or clear their gradients first.",
+                stacklevel=4,
+            )
+        return found
 
     def add_model(self, model: nn.Module, policy: Any) -> Membership:
         """With no `policy` it only lends its names: its front door looks after no strays."""
@@ -84,14 +104,17 @@ def _is_near(engine: Engine, lead: Engine, loss: Tensor | None) -> bool:
     """Of another thread, it may be in the middle of its step. So it needs a reason to be here."""
     if not engine.was_named and any(model in lead.models for model in engine.models):
         return True
-    nodes: list[Any] = [] if loss is None or loss.grad_fn is None else [loss.grad_fn]
-    seen, ids = set(nodes), engine.gradients.table.ids
+    return loss is not None and not engine.gradients.table.ids.isdisjoint(map(id, _leaves(loss)))
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    nodes: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
+    seen = set(nodes)
     while nodes:
-        if id(getattr(node := nodes.pop(), "variable", None)) in ids:
-            return True
+        if (leaf := getattr(node := nodes.pop(), "variable", None)) is not None:
+            yield leaf
         nodes += (fresh := {after for after, _ in node.next_functions if after} - seen)
         seen |= fresh
-    return False
 
 
 class Strays:

@@ -25,8 +25,10 @@ _TELLING_OPTIONS = {
     *("betas", "eps", "momentum", "dampening", "alpha", "rho", "etas", "lambd", "max_iter"),
     *("momentum_decay", "beta2_decay", "ns_steps", "grad_averaging", "norm_type", "max_grad_norm"),
 }
+_KNOWN_PACKAGES = ("torch.optim.", "amp.optim.", "amp.compat.apex.optimizers.")
+_OWN_WAYS = {"step", "state_dict", "load_state_dict", "__setstate__"}
 _TELLING_STATE = {
-    **dict.fromkeys(("Adam", "AdamW", "RAdam", "SparseAdam", "LAMB"), "exp_avg_sq"),
+    **dict.fromkeys(("Adam", "AdamW", "RAdam", "SparseAdam", "LAMB", "NovoGrad"), "exp_avg_sq"),
     "Adamax": "exp_inf",
     "Adagrad": "sum",
     "SGD": "momentum_buffer",
@@ -117,9 +119,14 @@ def load_state(
         return load_own(saved)
     check_kind(optimizer, saved)
     check_state_shapes(optimizer, saved)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"Optimizer\.load_state_dict currently casts")
-        result = load_own(saved)
+    before = dict(vars(optimizer))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Optimizer\.load_state_dict currently casts")
+            result = load_own(saved)
+    except BaseException:
+        vars(optimizer).update(before)  # torch replaces state and groups, and then checks them
+        raise
     states = inner_state(optimizer)
     for key, param in saved_params(optimizer, saved):
         state, dtype = states.get(param, {}), state_format.dtype_for(param)
@@ -156,10 +163,16 @@ def check_shape(what: str, key: Any, saved: Any, param: Tensor) -> None:
         )
 
 
+def _is_known(kind: type) -> bool:
+    return f"{kind.__module__}.".startswith(_KNOWN_PACKAGES)
+
+
 def check_kind(optimizer: Any, saved: Mapping[str, Any]) -> None:
     """Refuse the checkpoint of another algorithm. Only torch's and amp's are known that well."""
-    kind = getattr(optimizer, "_amp_original", type(optimizer))
-    if not kind.__module__.startswith(("torch.optim.", "amp.optim.", "amp.compat.apex.optimizers")):
+    kinds = getattr(optimizer, "_amp_original", type(optimizer)).__mro__
+    # A subclass that leaves loading and stepping alone has the checkpoints of its base.
+    kind = next(k for k in kinds if _is_known(k) or vars(k).keys() & _OWN_WAYS or k is object)
+    if not _is_known(kind) or kind is torch.optim.Optimizer:
         return
     if not _has_torch_layout(saved):
         raise ValueError(

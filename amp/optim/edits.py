@@ -17,11 +17,11 @@ from amp import kernels
 from amp.kernels import extensions, prints
 from amp.kernels.arena import as_tensor
 from amp.optim.master_gradients import MasterGradients, Place, is_odd
-from amp.optim.masters import Master, instances_in
+from amp.optim.masters import Master
 from amp.optim.table import ParamTable
 from amp.scaling import readback
 from amp.scaling.stamps import Stamp
-from amp.torch_internals.tensors import ignoring_subclasses, version_of
+from amp.torch_internals.tensors import ignoring_subclasses, instances_in, version_of
 
 
 class Gradient(Tensor):
@@ -51,6 +51,10 @@ _when_touched = WeakTensorKeyDictionary()
 
 def watch(table: ParamTable) -> None:
     _tables.add(table)
+
+
+def is_in_a_table(weight: Tensor) -> bool:
+    return any(id(weight) in table.ids for table in list(_tables))
 
 
 @ignoring_subclasses

@@ -30,7 +30,6 @@ from amp.optim.model_hooks import attach_hooks
 from amp.optim.rules import STOCK_RULES, Batch
 from amp.optim.table import ParamTable, adopt
 from amp.scaling import LossScaler
-from amp.scaling.clipping import PendingClip
 from amp.scaling.ledger import StepRecord
 from amp.scaling.statistics import StatisticsGuard
 from amp.torch_internals.optimizers import has_step_hooks
@@ -68,6 +67,7 @@ class Engine(ApexNames):
 
     # Its gradients should come through a block, until it has said so. A string is what to say.
     expects_scale: bool | str = False
+    has_looked_around = False
 
     def __init__(
         self,
@@ -225,6 +225,11 @@ class Engine(ApexNames):
 
     def hold(self, params: list[Tensor]) -> None:
         """For a new group. The table follows when it is next needed."""
+        claims_them = self.before_use is not None and (self.is_scaled or not self.awaits_step)
+        if not claims_them:
+            known.warn_if_left_scaled(params)
+        for param in params:
+            known.unclaimed.pop(id(param), None)
         self._held.update(dict.fromkeys(self.adopt(params)))
 
     def holds(self, master: Master) -> bool:
@@ -232,6 +237,12 @@ class Engine(ApexNames):
         return master in self._held and any(param is master.param for param in listed)
 
     # ---- between backward and step; `begin` and `end` are ScaledBackward's ----
+
+    def look_around(self, loss: Tensor) -> None:
+        """Note the parameters that nothing will unscale. Once, since it walks the whole graph."""
+        if not self.has_looked_around and self.peers is None:
+            known.look_for_unclaimed(loss)
+        self.has_looked_around = True
 
     def adopt_scaled(self, scaler: LossScaler, divisor: float | None = None) -> None:
         """Take what is in `.grad` by the next step as scaled, however it gets there.
@@ -288,8 +299,14 @@ class Engine(ApexNames):
         """After `measure`: have the update divide the gradients, and skip if `overflow` is set."""
         gradients, device = self._gradients, self._gradients.table.device
         gradients.ledger.overflow |= overflow.to(device)
+        gradients.was_shown = True
         if divisor is not None:
-            gradients.clip = PendingClip(divisor.to(device), gradients.reachable())
+            gradients.clip_later(divisor.to(device))
+
+    @property
+    def can_shrink(self) -> bool:
+        """Not if its update has begun, or another optimizer will read the same gradients."""
+        return not (self.gradients.sharers or self.gradients.phase is Phase.UPDATING)
 
     def clip(self, max_norm: float) -> None:
         """Have the next step clip to this norm, or to a lower one that is set already."""
@@ -307,9 +324,7 @@ class Engine(ApexNames):
 
     def discard(self) -> None:
         """Forget a due skip, for a loop that repeats the batch. The scalers still hear of it."""
-        self.gradients.ledger.pay_all()
-        self.gradients.ledger.clear()
-        self.gradients.distrust()
+        self.gradients.forget_verdict()
 
     def drop_gradients(self) -> None:
         """Those of the model's weights, for a front door where they do not outlive a step."""
@@ -352,6 +367,8 @@ class Engine(ApexNames):
             self.repairs.pop()()
         if self._gradients.phase is Phase.UPDATING:
             self._gradients.resume(saw_block=True)
+        if self._gradients.clip is not None:
+            self._gradients.clip.watch(True)
 
     def _step_inside_block(self, gradients: Gradients, args: Any, kwargs: Any) -> Any:
         outer = gradients.current
@@ -380,6 +397,8 @@ class Engine(ApexNames):
     def judge(self) -> tuple[list[Any], bool]:
         """Settle whether the gradients are finite and what their norm is, and tell the scalers."""
         gradients, ledger = self._gradients, self._gradients.ledger
+        if gradients.clip is not None:
+            gradients.clip.watch(False)
         if gradients.is_spoiled or (self.expects_scale and not gradients.saw_block):
             self._warn_of_doubtful_gradients()
         measured = gradients.measure()

@@ -99,6 +99,7 @@ class Gradients:
         self.is_spoiled = False  # a failed backward may have added to the earlier sums in place
         self.outlasts_step = False  # the optimizer's own `step` has put the update off
         self.saw_block = False  # since the last step
+        self.was_shown = False  # their norm, to the user
         self.clip: PendingClip | None = None
         self._edits = Edits()
         self._unreduced = False  # holds sums from under DDP's no_sync
@@ -348,6 +349,7 @@ class Gradients:
 
     def adopt(self, current: Pass) -> None:
         """Take whatever `.grad` holds, now and until the next step, for a pile."""
+        self.clip_now()
         self.current, self.phase, current.adopted = current, Phase.SCALED, True
 
     def flush(self) -> None:
@@ -429,16 +431,24 @@ class Gradients:
         sums = self.sums.column([]) if self.sums.place is Place.EXPOSED else []
         return sums + grads[self.table.mastered :]
 
+    def clip_later(self, divisor: Tensor) -> None:
+        self.clip = PendingClip(divisor, present(self.reachable()), self.clip_now)
+        if not self.clip.can_watch:
+            self.clip_now()
+
     def clip_now(self) -> None:
         """Apply the pending clip, because the gradients are needed before the update."""
-        clip: Any = self.clip
-        self.clip, grads = None, clip.survivors(self.reachable())
+        if (clip := self.clip) is None:
+            return
+        self.clip, grads = None, []
+        grads += clip.end(self.reachable())
         if self.sums.place in (Place.HALF, Place.HIDDEN):
             halves = self.table.rows.gradients()[0]
             seen = (master.grad_seen is not None for master in self.table.masters)
             self.sums.expose([g if was else None for g, was in zip(halves, seen, strict=False)])
             grads += present(self.sums.column([]))
-        kernels.unscale(grads, grads, clip.divisor)
+        if grads:
+            kernels.unscale(grads, grads, clip.divisor)
 
     # ---- for the step ----
 
@@ -470,7 +480,7 @@ class Gradients:
 
     def has_unscaled_backward(self) -> bool:
         """For a step with no block before it. Zeros do not count, and finding that out waits."""
-        if self.phase is Phase.TRUE and self.table.mastered:
+        if self.phase in (Phase.TRUE, Phase.MEASURED) and self.table.mastered:
             return True
         grads = present(self.table.rows.gradients()[0][self.table.mastered :])
         return bool(grads) and bool(kernels.max_norm(grads).total != 0)
@@ -499,11 +509,22 @@ class Gradients:
         else:
             self.sums.clear()
         self.ledger.clear()
-        self.clip, self.saw_block, self.is_spoiled = None, False, False
+        self.saw_block = self.is_spoiled = self.was_shown = False
+        if self.clip is not None:  # the update has left `.grad` as it was
+            self.clip.watch(True)
         self.phase, self._unflagged = Phase.SHARED if waiting else Phase.EMPTY, bool(waiting)
 
+    def forget_verdict(self) -> None:
+        """The scalers still hear of it."""
+        self.ledger.pay_all()
+        self.ledger.clear()
+        self.distrust()
+        self.was_shown = False
+
     def zero(self, set_to_none: bool, masters_only: bool) -> None:
-        """A skip that is due stays so."""
+        """A skip that is due stays so, as in Apex, unless the user has been told of it."""
+        if self.was_shown:
+            self.forget_verdict()
         rows, stop = self.table.rows, self.table.mastered if masters_only else len(self.table.ids)
         self.sums.clear()
         if set_to_none:
@@ -513,7 +534,9 @@ class Gradients:
         rows.mark_read(Tensor, Gradient, False)
         self._wide_sums.clear()
         self._unreduced = self._unflagged = self.is_spoiled = False
-        self.clip = None
+        if self.clip is not None:
+            self.clip.watch(False)
+            self.clip = None
         if self.phase is Phase.IN_BACKWARD:
             self.current.earlier, self.current.before = None, Phase.EMPTY
         elif self.phase is not Phase.UPDATING:

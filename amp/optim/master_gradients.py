@@ -55,7 +55,7 @@ class MasterGradients:
         """Add `grads / scale`. Says whether the `ledger` now has the squares of all the sums."""
         is_first = self.place is Place.NOWHERE and not odd
         if is_first and self._lean:  # they stay within reach, so the step measures them
-            found = ledger and ledger.found
+            found = None if ledger is None else ledger.found
             self.table.launch(ops.SCALE, [grads, None, None], (1, 0), scale=scale, found_inf=found)
             self.place, self.scale = Place.HALF, scale
             return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 from weakref import WeakSet, WeakValueDictionary
@@ -17,7 +17,13 @@ from amp.kernels import extensions, multi_tensor_apply, prints, table
 from amp.kernels.apply import Launcher
 from amp.kernels.formats import HALF_DTYPES
 from amp.scaling import readback
-from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, version_of
+from amp.torch_internals.tensors import (
+    UNWATCHED,
+    base_of,
+    ignoring_subclasses,
+    instances_in,
+    version_of,
+)
 
 MasterKind = Literal["full", "compact"] | None
 
@@ -269,18 +275,21 @@ class MasterParameter(nn.Parameter):
             with UNWATCHED():
                 return func(*args, **kwargs)
         params = list(instances_in(cls, args, kwargs))
-        targets = (args[:1], {}) if _may_write(func) else ((), {"out": kwargs.get("out")})
-        lent = list(filter(None, map(master_of, instances_in(cls, *targets))))
+        first = (args or [*kwargs.values()])[:1] if _may_write(func) else ()
+        lent = list(filter(None, map(master_of, instances_in(cls, first, {"": kwargs.get("out")}))))
         lend(lent, may_be_kept=getattr(func, "__name__", "") in _ESCAPES)
         try:
             for param in params:  # so that other subclasses among the arguments get their turn
                 param.__class__ = nn.Parameter
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
         finally:
             for param in params:
                 param.__class__ = cls
             for master in lent:
                 master.follow_param()
+        viewed = {id(base_of(view)) for view in instances_in(Tensor, [result], {})}
+        lend([_index[id(p)] for p in params if id(p) in viewed and id(p) in _index], True)
+        return result
 
 
 extensions.PLAIN_TYPES.append(MasterParameter)
@@ -295,14 +304,6 @@ def _may_write(func: Any) -> bool:
         return func.__self__ is _REAL_DATA
     in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
     return name in (*_ESCAPES, "__setitem__") or (in_place and name != "requires_grad_")
-
-
-def instances_in(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, list | tuple):
-            yield from instances_in(kind, value, {})
-        elif isinstance(value, kind):
-            yield value
 
 
 @ignoring_subclasses

@@ -3,28 +3,69 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from typing import Any
 
 from torch import Tensor
 
+from amp.kernels import extensions
 from amp.scaling.stamps import Stamp
+from amp.torch_internals.tensors import ignoring_subclasses, instances_in
+
+
+class Unclipped(Tensor):
+    """A gradient whose clip is pending. Whoever touches it has that applied first."""
+
+    is_neg = ignoring_subclasses(Tensor.is_neg)  # the kernels ask, which is no touch
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for grad in instances_in(cls, args, kwargs or {}):
+            for clip in [clip for clip in _pending if clip.stamp.has(grad)]:
+                clip.apply()
+            grad.__class__ = Tensor
+        return func(*args, **(kwargs or {}))
+
+
+extensions.PLAIN_TYPES.append(Unclipped)
+_pending: weakref.WeakSet[PendingClip] = weakref.WeakSet()
 
 
 class PendingClip:
     """The gradients are to be divided by `divisor`, unless they are replaced first."""
 
-    def __init__(self, divisor: Tensor, reachable: Sequence[Tensor | None]) -> None:
-        """`reachable` are the gradients that the user can change without amp hearing of it."""
-        self.divisor, self.stamp = divisor, Stamp(reachable)
+    def __init__(self, divisor: Tensor, reachable: list[Any], apply: Callable[[], None]) -> None:
+        """`reachable` are those that the user can get at without amp hearing of it."""
+        self.can_watch = {Tensor}.issuperset(map(type, reachable))
+        self.divisor, self.stamp, self._apply = divisor, Stamp(reachable), weakref.WeakMethod(apply)
+        _pending.add(self)
+        self.watch(True)
 
-    def survivors(self, reachable: Sequence[Tensor | None]) -> list[Tensor]:
-        """Those that it was made for, after some have changed."""
+    def apply(self) -> None:
+        if (apply := self._apply()) is not None:
+            apply()
+
+    @ignoring_subclasses
+    def watch(self, on: bool) -> None:
+        kind = Unclipped if on else Tensor
+        watched = self.stamp.living() if self.can_watch else []
+        list(map(setattr, watched, repeat("__class__"), repeat(kind)))
+
+    def end(self, reachable: Sequence[Tensor | None]) -> list[Tensor]:
+        """Returns those of the gradients that it was made for."""
+        _pending.discard(self)
+        if not self.stamp.living():
+            return []
+        self.watch(False)
         same, written, _ = self.stamp.sort_out(reachable)
         if written:
             warnings.warn(
-                "A .grad was changed in place after amp.clip_grad_norm_, which leaves the clipping "
-                "to step(), so the change is clipped too. Edit first, or get the parameters from "
-                "amp.master_params(optimizer), which clips at once.",
+                "A plain backward added to gradients after amp.clip_grad_norm_, so what it added "
+                "is clipped too. Call zero_grad first, or run it inside amp.scale_loss.",
                 stacklevel=2,
             )
         return same + written

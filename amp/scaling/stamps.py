@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from itertools import repeat
 from operator import is_
 from typing import Any
 
@@ -18,6 +19,12 @@ class Stamp:
     def __init__(self, grads: Sequence[Tensor | None]) -> None:
         seen = present(grads)
         self._grads, self._versions = list(map(weakref.ref, seen)), list(map(version_of, seen))
+
+    def living(self) -> list[Tensor]:
+        return present(list(map(weakref.ref.__call__, self._grads)))
+
+    def has(self, grad: Tensor) -> bool:
+        return any(map(is_, self.living(), repeat(grad)))
 
     @ignoring_subclasses
     def holds_for(self, grads: Sequence[Tensor | None]) -> bool:

@@ -97,7 +97,7 @@ class AroundBackward:
     def stop(self) -> None:
         """If another has wrapped ours since, ours stays and does nothing."""
         if torch.autograd._engine_run_backward is self._wrapper:
-            torch.autograd._engine_run_backward = self._wrapper.__wrapped__
+            torch.autograd._engine_run_backward = vars(self._wrapper)["__wrapped__"]
         self._wrapper = None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
@@ -51,3 +51,18 @@ def is_sharded(tensor: object) -> bool:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor; any other tensor as it is."""
     return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def instances_in(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """Among the arguments that a `__torch_function__` is given."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, list | tuple):
+            yield from instances_in(kind, value, {})
+        elif isinstance(value, kind):
+            yield value
+
+
+@ignoring_subclasses
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that it is a view of."""
+    return tensor._base

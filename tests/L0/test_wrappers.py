@@ -343,3 +343,22 @@ def test_a_scaler_on_its_own_is_on_the_gpu_in_use_until_it_meets_a_loss(monkeypa
     assert mixin.grad_scaler.state_dict()["scale"].item() == 2**16
     mixin.pre_backward(torch.ones([]))
     assert mixin.grad_scaler.scale.is_cpu
+
+
+@pytest.mark.parametrize("door", ["naive", "mixed", "FP16_Optimizer", "OptimWrapper"])
+@pytest.mark.parametrize("use", ["another optimizer", "a new group"])
+def test_a_gradient_that_nothing_has_unscaled_is_reported(door, use):
+    model = Pair()
+    optimizer = DOORS[door](model, SGD([model.a]))
+    if door == "OptimWrapper":
+        with optimizer.scale_loss(model()) as scaled:
+            scaled.backward()
+    else:
+        optimizer.backward(model())
+    amp.clip_grad_norm_(optimizer, 10)
+    uses = {
+        "another optimizer": SGD([model.b]).step,
+        "a new group": partial(optimizer.add_param_group, {"params": [model.b]}),
+    }
+    with pytest.warns(UserWarning, match="still multiplied by the loss scale"):
+        uses[use]()

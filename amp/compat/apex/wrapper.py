@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from amp import casting
 from amp.diagnostics.overflow import OverflowReporter
 from amp.distributed import ddp
+from amp.frontend import late_optimizers
 from amp.optim.backward import ScaledBackward
 from amp.optim.checkpoint import check_kind
 from amp.optim.engine import Engine, StepOptions
@@ -91,6 +92,7 @@ class ScalingWrapper(Wrapper):
         for wrapper in ddp.wrappers_around([holder]):
             ddp.follow(wrapper, [optimizer])
         ddp.watch.start()
+        late_optimizers.watch.start()
 
     @property
     def _engine(self) -> Engine:

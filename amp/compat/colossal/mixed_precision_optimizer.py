@@ -108,6 +108,8 @@ class MixedPrecisionOptimizer(ScaledOptimizer):
         self, loss: Tensor, inputs: Any = None, retain_graph: bool = False, **kwargs: Any
     ) -> None:
         scaled = self.mixed_precision.pre_backward(loss)
+        if scaled is not loss:
+            self._claim().look_around(loss)
         with self._scaling():
             scaled.backward(inputs=inputs, retain_graph=retain_graph, **kwargs)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from amp import casting
 from amp.compat.colossal.layout import Layout, LayoutPeers
 from amp.diagnostics.overflow import OverflowReporter
+from amp.frontend import late_optimizers
 from amp.optim.backward import ScaledBackward
 from amp.optim.engine import Engine, StepOptions, rule_for
 from amp.optim.prepared import check_preparable, prepare
@@ -82,6 +83,7 @@ class ScaledOptimizer(OptimizerWrapper):
         reporter = OverflowReporter(verbose)
         prepare(optim, options, models, casting.disable_casts, reporter).drop_gradients()
         self._engine.before_use = WeakMethod(self._before_use)
+        late_optimizers.watch.start()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -89,6 +91,8 @@ class ScaledOptimizer(OptimizerWrapper):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """An overflow goes with its gradients: only `step` judges, and moves the scale."""
+        if not self._engine.is_scaled:
+            self._engine.overrule(skip=False)
         super().zero_grad(set_to_none)
         self._engine.overrule(skip=False)
         self._engine.discard()

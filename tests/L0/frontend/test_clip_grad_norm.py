@@ -97,13 +97,89 @@ def test_it_does_not_carry_over_to_the_gradients_of_a_plain_backward():
     assert weights(model) == [0, -4]
 
 
-def test_an_edit_in_place_afterwards_is_reported():
-    model, optimizers, loss = pair("O1", {})
+def test_a_plain_backward_that_adds_to_them_afterwards_is_reported():
+    _, optimizers, loss = pair("O1", {})
     backward(loss(), optimizers)
     amp.clip_grad_norm_(optimizers, 2.5)
-    model[1].weight.grad.add_(1)
+    loss().backward()
     with pytest.warns(UserWarning, match="clipped too"):
         optimizers[1].step()
+
+
+EDITS = {
+    "in place": lambda param: param.grad.add_(1),
+    "data": lambda param: param.grad.data.add_(1),
+    "replaced": lambda param: setattr(param, "grad", param.grad + 1),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("in_a_hook", [False, True])
+@pytest.mark.parametrize("edit", EDITS)
+@every_recipe
+def test_an_edit_afterwards_works_on_the_clipped_gradient(level, settings, edit, in_a_hook):
+    model, optimizers, loss = pair(level, settings)
+    (param,) = optimizers[1].param_groups[0]["params"]
+    backward(loss(), optimizers)
+    amp.clip_grad_norm_(optimizers, 2.5)
+    if in_a_hook:
+        optimizers[1].register_step_pre_hook(lambda *_: [EDITS[edit](param), None][1])
+    else:
+        EDITS[edit](param)
+    optimizers[1].step()
+    assert weights(model) == [0, -3]
+
+
+@pytest.mark.parametrize("then", ["look", "step", "backward"])
+@pytest.mark.parametrize(("level", "settings"), [RECIPES[0], RECIPES[4]])
+def test_a_grad_that_outlasts_the_step_is_clipped(level, settings, then):
+    model, optimizers, loss = pair(level, settings)
+    backward(loss(), optimizers)
+    amp.clip_grad_norm_(optimizers, 2.5)
+    optimizers[1].step()
+    if then == "look":
+        assert model[1].weight.grad.item() == pytest.approx(2)
+    elif then == "backward":
+        backward(loss(), optimizers)
+    optimizers[1].step()
+    assert weights(model) == [0, -8 if then == "backward" else -4]
+
+
+@every_recipe
+def test_inside_an_optimizers_own_step(level, settings):
+    class Clipping(torch.optim.SGD):
+        def step(self):
+            amp.clip_grad_norm_(self, 1)
+            super().step()
+
+    model = Dot(1)
+    nn.init.zeros_(model.weight)
+    optimizer = Clipping(model.parameters(), lr=1)
+    start(model, optimizer, level, **{"loss_scale": START_AT_128, **settings})
+    backward(model(torch.ones(1)) * 8, optimizer)
+    optimizer.step()
+    assert weights(model) == [-1]
+
+
+@every_recipe
+def test_an_optimizer_that_shares_a_weight_gets_it_clipped_too(level, settings):
+    model, optimizers, loss = pair(level, settings, shared=True)
+    backward(loss(), optimizers)
+    assert amp.clip_grad_norm_(optimizers[1], 2.5) == 5
+    optimizers[0].step()
+    assert weights(model) == [-1.5, -2]
+
+
+@pytest.mark.filterwarnings("ignore:.*finite")
+@every_recipe
+def test_a_batch_that_the_user_drops_for_its_norm_costs_no_other(level, settings):
+    model, optimizers, loss = pair(level, settings)
+    backward(loss() * torch.nan, optimizers[1])
+    assert amp.clip_grad_norm_(optimizers[1], 10).isnan()
+    optimizers[1].zero_grad()
+    backward(loss(), optimizers[1])
+    optimizers[1].step()
+    assert weights(model) == [0, -4]
 
 
 @pytest.mark.parametrize("make", [torch.optim.AdamW, amp.optim.FusedLAMB, amp.optim.FusedNovoGrad])

@@ -366,6 +366,9 @@ KINDS = {
     "RMSprop": torch.optim.RMSprop,
     "Adagrad": torch.optim.Adagrad,
     "FusedAdam": amp.optim.FusedAdam,
+    "subclass": type("Mine", (torch.optim.AdamW,), {}),
+    "Adafactor": torch.optim.Adafactor,
+    "Muon": torch.optim.Muon,
 }
 
 
@@ -379,7 +382,8 @@ def test_a_checkpoint_of_another_optimizer(source):
         return pair
 
     saved = trained(source)[1].state_dict()
-    kin = next((k for k in ({"SGD", "plain SGD"}, {"AdamW", "FusedAdam"}) if source in k), {source})
+    families = {"SGD", "plain SGD"}, {"AdamW", "FusedAdam", "subclass"}
+    kin = next((family for family in families if source in family), {source})
     for target in sorted(KINDS.keys() - kin):
         model, optimizer = trained(target)
         before = everything(model, optimizer), optimizer.state_dict()["param_groups"]
@@ -387,6 +391,62 @@ def test_a_checkpoint_of_another_optimizer(source):
             optimizer.load_state_dict(saved)
         assert_identical(everything(model, optimizer), before[0])
         assert optimizer.state_dict()["param_groups"] == before[1]
+
+
+def test_a_load_that_raises_leaves_an_unknown_optimizer_as_it_was():
+    class Own(torch.optim.AdamW):
+        def step(self):
+            super().step()
+
+    source, target = rig("O2", make=partial(torch.optim.SGD, momentum=0.9)), rig("O2", make=Own)
+    for pair in (source, target):
+        train_step(*pair)
+    before = everything(*target)
+    with pytest.raises(KeyError):
+        target[1].load_state_dict(source[1].state_dict())
+    assert_identical(everything(*target), before)
+
+
+@pytest.mark.parametrize("level", ["O2", "O3"])
+def test_a_checkpoint_that_was_loaded_before_the_optimizer_was_prepared(level):
+    trained = torch.optim.AdamW((plain := one_weight()).parameters())
+    output(plain).backward()
+    trained.step()
+    model = start(one_weight(), None, level)
+    late = torch.optim.AdamW(model.parameters())
+    late.load_state_dict(trained.state_dict())
+    only_warning("load its checkpoint afterwards", lambda: amp.prepare_optimizer(late, model))
+
+
+def test_measuring_does_not_hide_a_plain_backward():
+    model, optimizer = rig("O2")
+    output(model).backward()
+    amp.clip_grad_norm_(optimizer, 10)
+    only_warning("scale_loss", optimizer.step)
+
+
+def test_a_second_initialize_that_ends_a_static_scale():
+    _student = rig("O2", loss_scale=1024.0)
+    only_warning("ends their loss scale of 1024", lambda: start(one_weight(), None, "O3"))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda master: nn.init.constant_(master, 5),
+        lambda master: master[0].fill_(5),
+        lambda master: master[0].data.fill_(5),
+        lambda master: master.view(-1).detach().numpy().fill(5),
+    ],
+)
+def test_any_write_to_a_master_follows_one_to_its_weight(write):
+    model, optimizer = rig("O2")
+    with torch.no_grad():
+        (master,) = amp.master_params(optimizer)
+        model.weight.fill_(2)
+        write(master)
+    train_step(model, optimizer)
+    assert model.weight.item() == 4.75
 
 
 def test_adding_a_group_does_not_look_at_the_others():
