@@ -10,10 +10,13 @@ DEVICE ?= cpu
 GPU_SECONDS ?= 570
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 BUILD_INPUTS := setup.py pyproject.toml $(shell find csrc -type f)
 
-.PHONY: demo test test-long lint bench test-gpu
+# Python compiles what is imported, once. The tests start many processes.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test suite test-long lint bench test-gpu
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.demo
@@ -45,7 +48,7 @@ $(VENV)/.demo: $(VENV)/.base $(BUILD_INPUTS)
 	touch $@
 
 # The frameworks that amp.compat is tested against. Megatron's own dependencies need a GPU.
-$(VENV)/.frameworks: $(VENV)/.base
+$(VENV)/.frameworks: $(VENV)/.base | $(VENV)/.strict
 	$(INSTALL) psutil py-cpuinfo packaging
 	DS_ACCELERATOR=cpu $(INSTALL) --no-build-isolation deepspeed==0.20.3
 	$(INSTALL) --no-deps megatron-core==0.16.1
@@ -57,7 +60,9 @@ $(VENV)/.strict: $(VENV)/.base $(BUILD_INPUTS)
 
 ifndef TORCH
 
-test: lint $(VENV)/.frameworks
+test: lint suite
+
+suite: $(VENV)/.strict $(VENV)/.frameworks
 	$(BIN)/pytest --numprocesses auto --dist worksteal tests/L0 tests/L1
 
 else

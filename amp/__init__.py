@@ -1,6 +1,6 @@
 """Mixed-precision training for PyTorch.
 
-model, optimizer = amp.initialize(model, optimizer, opt_level="O2")
+model, optimizer = amp.initialize(model, optimizer, opt_level="auto")
 with amp.scale_loss(loss, optimizer) as scaled_loss:
     scaled_loss.backward()
 """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ class Run:
         self.optimizer.step()
 
 
-def activation_bytes(model: nn.Module, forward: Callable[[], object]) -> int:
+def activation_bytes(model: nn.Module, batch: architectures.Batch) -> int:
     """Of what autograd saves, apart from the weights."""
     saved: dict[int, torch.UntypedStorage] = {}
 
@@ -45,7 +45,7 @@ def activation_bytes(model: nn.Module, forward: Callable[[], object]) -> int:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        forward()
+        model(**batch)
     own = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     return sum(storage.nbytes() for address, storage in saved.items() if address not in own)
 
@@ -68,9 +68,7 @@ def auto_against_o2(device: torch.device, rounds: int) -> Iterator[Result]:
         runs, sizes = {level: Run(name, level, device) for level in LEVELS}, {}
         for level, run in runs.items():
             with run.on():
-                sizes[level] = activation_bytes(
-                    run.model, functools.partial(run.model, **run.batch)
-                )
+                sizes[level] = activation_bytes(run.model, run.batch)
         detail = " / ".join(f"{level} {sizes[level] / 2**20:.1f} MiB" for level in LEVELS)
         yield Result(name, "activation bytes / O2", [sizes["auto"] / sizes["O2"]], detail)
         steps = {level: within(run.on, timed(run.step, device)) for level, run in runs.items()}

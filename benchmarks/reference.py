@@ -70,7 +70,7 @@ def reference_steps(device: torch.device, rounds: int) -> Iterator[Result]:
             theirs = whole_step.stock_step(task, torch.float16, fused=None)
             contenders = {RIVAL: within(contextlib.nullcontext, timed(theirs, device))}
             for level in ("O1", "O2"):
-                on = functools.partial(whole_step.switched_on, task, level, torch.float16)
+                on = functools.partial(whole_step.switched_on, device, level, torch.float16)
                 ours = whole_step.amp_step(task, level, torch.float16)
                 contenders[level] = within(on, timed(ours, device))
             times = race(contenders, rounds)
