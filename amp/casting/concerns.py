@@ -51,7 +51,8 @@ def is_outer_product(name: str, args: Args, kwargs: Kwargs, tensors: list[Tensor
     """Whether a product adds nothing up. Half would round its operands, and gain no speed."""
     if any(tensor.is_nested for tensor in tensors):
         return False
-    if name == "linear" and getattr(operands.get(args, kwargs, (1, "weight")), "requires_grad", 0):
+    weight = operands.get(args, kwargs, (1, "weight"))
+    if name == "linear" and isinstance(weight, Tensor) and weight.requires_grad:
         return False  # A layer with one input is still a layer.
     if name in lists.LEFT_FACTORS:
         return _has_unit_size(operands.get(args, kwargs, lists.LEFT_FACTORS[name]), -1)

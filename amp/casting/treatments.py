@@ -100,21 +100,17 @@ class _Treatment:
         rules = self.rules
         if _names_dtype(args, kwargs) or any(map(internals.is_opaque, tensors)):
             return self.op(*args, **kwargs)
+        form = rules.cpu_form(dtype) if tensors[0].is_cpu else None
         if not concerns.is_harmless(rules.concern, args, kwargs):
             if dtype in rules.fp32_inside:
                 run = sums.add if self.name.startswith("index_add") else widening.run
                 return run(self.name, self.op, args, kwargs, tensors)
-            if (
-                rules.reads
-                and dtype in HALF_DTYPES
-                and not (rules.no_cpu_kernel and tensors[0].is_cpu)
-            ):
+            if rules.reads and dtype in HALF_DTYPES and form is None:
                 return sums.read(self.name, self.op, args, kwargs, tensors)
         if rules.grouped and dtype in HALF_DTYPES:
             return widening.run_grouped(self.name, self.op, args, kwargs, tensors)
         if rules.bag and dtype is torch.bfloat16 and lookups.trains_sample_weights(args, kwargs):
             return lookups.run_weighted_bag(self.op, args, kwargs)
-        form = rules.cpu_form(dtype) if tensors[0].is_cpu else None
         if form == "lookup":
             return lookups.run(self.name, self.op, args, kwargs)
         if form == "norm":
@@ -139,6 +135,10 @@ class _Treatment:
             return torch.float32  # Few sparse kernels exist in half.
         if rules.always_fp32 and kwargs.get("dtype") in HALF_DTYPES:
             return None
+        if rules.grouped and len(dtypes) == 1:
+            (own,) = dtypes
+            if own in HALF_DTYPES or _names_dtype(args, kwargs):
+                return own  # Its fast kernel is for bf16 alone, and `out_dtype` has to match.
         has_scalar_weight = rules.lerp and len(tensors) == 3 and tensors[2].dim() == 0
         if has_scalar_weight and tensors[0].dtype is tensors[1].dtype:
             return None  # torch takes it in any dtype, and 0.9999 would be 1 in half.

@@ -73,7 +73,9 @@ def run_grouped(name: str, op: Op, args: Args, kwargs: Kwargs, tensors: list[Ten
     # A compiler takes this op in bf16 only.
     if not internals.is_compiling():
         misaligned = any(step > 1 and step % 8 for tensor in tensors for step in tensor.stride())
-        if misaligned or (tensors[0].is_cpu and pays_off(False, tensors)):
+        groups = max((len(tensor) for tensor in tensors if tensor.dim() == 3), default=1)
+        has_rows = tensors[0].shape[:-1].numel() >= _MIN_LINEAR_ROWS * groups
+        if misaligned or (tensors[0].is_cpu and has_rows and pays_off(False, tensors)):
             return run(name, op, args, kwargs, tensors)
     return op(*args, **kwargs)
 

@@ -1,5 +1,6 @@
 """Ops that torch gets wrong in half, on long or large inputs, against float64."""
 
+import contextlib
 import math
 
 import pytest
@@ -127,6 +128,15 @@ RANGES = {
 }
 
 
+@contextlib.contextmanager
+def named(case):
+    """For tests that go through a table, since installing the wrappers takes longer than a case."""
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(case) from error
+
+
 def compare(function, values, half, roundings=2):
     """`values` are rounded first, so what is left is the op's own error."""
     narrow = [value.to(half).requires_grad_() for value in values]
@@ -145,10 +155,10 @@ def compare(function, values, half, roundings=2):
 
 @pytest.mark.filterwarnings("ignore:.*(beta|deprecated)")
 @pytest.mark.parametrize("level", ["O1", "O2", "auto"])
-def test_sums_over_repeated_indices(at_level, device, half, level, subtests):
+def test_sums_over_repeated_indices(at_level, device, half, level):
     within = at_level(level, half)
     for name, (function, shapes) in REPEATS.items():
-        with subtests.test(name):
+        with named(name):
             values = [torch.rand(shape, device=device) + 0.5 for shape in shapes]
             got = compare(within(function), values, half)
             assert level != "O2" or got.dtype is half
@@ -158,10 +168,10 @@ def test_sums_over_repeated_indices(at_level, device, half, level, subtests):
 
 
 @pytest.mark.parametrize("level", ["O1", "O2", "auto"])
-def test_values_that_pass_the_range_on_the_way(at_level, device, half, level, subtests):
+def test_values_that_pass_the_range_on_the_way(at_level, device, half, level):
     within = at_level(level, half)
     for name, (function, shape, size) in RANGES.items():
-        with subtests.test(name):
+        with named(name):
             # A chain of half ops that stays in range is left alone, and rounds several times.
             values = (torch.rand(shape, device=device) / 2 + 0.5) * size
             compare(within(function), [values], half, 6)
@@ -299,13 +309,13 @@ OUTER_PRODUCTS = {
 }
 
 
-def test_an_outer_product_is_not_rounded(start, device, half, subtests):
+def test_an_outer_product_is_not_rounded(start, device, half):
     a = torch.tensor([[1.0], [0.1]], device=device)
     b = torch.tensor([[4097.0, 4098.0, 4099.0]], device=device)
     wanted = {name: product(a, b) for name, product in OUTER_PRODUCTS.items()}
     start("O1", half=half)
     for name, product in OUTER_PRODUCTS.items():
-        with subtests.test(name):
+        with named(name):
             torch.testing.assert_close(product(a, b), wanted[name], rtol=0, atol=0)
     assert (a.to(half) @ b)[0, 2].cos().item() == pytest.approx(math.cos(4099))
 

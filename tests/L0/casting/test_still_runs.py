@@ -90,6 +90,13 @@ def test_any_mix_of_dtypes_runs(start, level, name):
     assert (run(F32, F32)[0].dtype is F16) == (level == "O1" and function in (grouped, convolution))
 
 
+@pytest.mark.parametrize(("dtype", "named"), [(BF16, None), (BF16, BF16), (F32, F32)])
+def test_a_grouped_product_keeps_a_dtype_that_was_chosen(start, dtype, named):
+    x = torch.ones(2, 8, 8, dtype=dtype)
+    start("O1", half=F16)
+    assert F.grouped_mm(x, x, out_dtype=named).dtype is dtype
+
+
 @levels
 @pytest.mark.filterwarnings("ignore")
 def test_default_quantization_aware_training(start, level):
