@@ -178,11 +178,13 @@ ALWAYS_FP32 = (
 # The same, for ops that write to their first operand.
 IN_PLACE_FP32 = _names("igamma_ igammac_")
 
-# On every device these compute in fp32 and round the result: torch makes their sums in half.
+# On every device these compute in fp32 and round the result. torch makes their sums, or what
+# comes on the way, in half.
 FP32_INSIDE = _names("""
     index_add index_add_ index_reduce index_reduce_ index_put index_put_ put put_ segment_reduce
     scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ col2im
-    cumsum cumsum_ cumprod cumprod_ addbmm addbmm_ cov corrcoef nn.functional.gumbel_softmax
+    cumsum cumsum_ cumprod cumprod_ addbmm addbmm_ cov corrcoef sinc special.sinc
+    nn.functional.gumbel_softmax
 """)
 
 # The same in fp16, where a count, or a power in the op or in its gradient, passes the range.
@@ -190,7 +192,7 @@ FP32_INSIDE_FP16 = (
     *POWER_MEANS,
     *_names("""
         norm linalg.norm linalg.vector_norm dist pairwise_distance renorm nanmean
-        acosh arccosh asinh arcsinh atan arctan atan2 arctan2 sinc special.sinc
+        acosh arccosh asinh arcsinh atan arctan atan2 arctan2
     """),
 )
 

@@ -124,6 +124,7 @@ RANGES = {
     "cov": (lambda x: x.cov(), (2, 512), 512),
     "asinh": (lambda x: x.asinh(), (8,), 512),
     "acosh": (lambda x: x.acosh(), (8,), 512),
+    "sinc": (lambda x: x.sinc(), (8,), 32),
     "atan2": (lambda x: torch.atan2(x, x.detach().flip(0)), (8,), 2**-10),
 }
 

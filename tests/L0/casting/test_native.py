@@ -167,6 +167,7 @@ SETTINGS = {
     "O2, GPU": {},
     "O1, GPU": {},
     "O1, bf16, GPU": {"half_dtype": BF16},
+    "auto, GPU": {"auto": True},
 }
 
 
@@ -197,6 +198,9 @@ def test_an_op_is_given_the_same_arguments(monkeypatch, like_a_gpu, setting):
     if "thread" in setting:
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(differences).result()[:3] == []
+    elif "auto" in setting:
+        with torch.autocast("cpu", F16, cache_enabled=False):
+            assert differences()[:3] == []
     else:
         with casting.disable_casts() if "off" in setting else contextlib.nullcontext():
             assert differences()[:3] == []
