@@ -167,7 +167,7 @@ SETTINGS = {
     "O2, GPU": {},
     "O1, GPU": {},
     "O1, bf16, GPU": {"half_dtype": BF16},
-    "auto, GPU": {"auto": True},
+    "auto": {"auto": True, "widen": False},
 }
 
 

@@ -28,7 +28,7 @@ LEFT_OUT = (
     *("jiterator", "native_", "masked."),
 )
 
-# What is wrong only by as much as the rounding of a half value on the way explains.
+# These may be off, by what the rounding of a half value on the way explains. They may not raise.
 ILL_CONDITIONED = {
     "gradient": "the difference of neighbours that are far from zero",
     "linalg.pinv": "of a matrix that was singular before it was rounded",
@@ -36,6 +36,7 @@ ILL_CONDITIONED = {
     "nn.functional.multi_head_attention_forward": "its scores pass fp16's range",
     "nn.functional.softmin": "the gradient of a rounded probability near 1",
     "polygamma": "near its poles",
+    "pow": "a factor of its gradient passes fp16's range just before the product would",
     "special.polygamma": "near its poles",
     **dict.fromkeys(("std", "var", "std_mean", "var_mean"), "less a rounded mean"),
 }
