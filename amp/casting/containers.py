@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -17,6 +17,8 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _FLAT = frozenset({Tensor, type(None), bool, int, float, str})
 # A module's .to would convert it in place.
 _LEFT_ALONE = (type(None), str, int, float, type, nn.Module)
+
+_is_tensor = type.__instancecheck__.__get__(Tensor)
 
 Items = dict[Any, Any]
 Dtypes = tuple[torch.dtype, ...]
@@ -54,14 +56,16 @@ def cast_arguments(
     return tuple(cast[: len(args)]), dict(zip(kwargs, cast[len(args) :], strict=True))
 
 
-def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    values, seen = [*args, *kwargs.values()], set()
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif id(value) not in seen and (items := _items(value)):
+def tensors_in(values: Sequence[Any]) -> list[Tensor]:
+    """The plain ones among the values, and inside them."""
+    if _FLAT.issuperset(map(type, values)):
+        return list(filter(_is_tensor, values))
+    found, seen = list(values), set()
+    for value in found:
+        if id(value) not in seen and (items := _items(value)):
             seen.add(id(value))
-            values += items.values()
+            found += items.values()
+    return [value for value in found if type(value) is Tensor]
 
 
 def _cast_leaf(value: Any, dtype: torch.dtype, wanted: Dtypes) -> Any:

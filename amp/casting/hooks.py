@@ -50,13 +50,15 @@ class CastInputs(Hooks):
         if not torch.compiler.is_dynamo_compiling():
             if settings.awaits_cpu:
                 patching.notice_device(module)
-            if self.dtype in HALF_DTYPES:
-                self.lossy.look(args, kwargs, self.dtype)
+            self.lossy.look((*args, *kwargs.values()))
         return cast_arguments(args, kwargs, self.dtype)
 
     @functools.cached_property
     def lossy(self) -> LossyInputs:
-        return LossyInputs()
+        return LossyInputs(self.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"dtype": self.dtype}
 
 
 class CastOutputs(Hooks):

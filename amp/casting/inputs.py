@@ -1,45 +1,58 @@
 """Notices when the cast of a model's input loses what was no activation."""
 
+import math
 import warnings
+from collections.abc import Sequence
 from functools import partial
+from itertools import compress, count
+from operator import attrgetter, ge
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from amp.casting.containers import tensors_in
-from amp.casting.operands import Args, Kwargs
+from amp.casting.settings import HALF_DTYPES
+from amp.kernels import host
 from amp.scaling import readback
 from amp.torch_internals import casting as internals
 
 _WIDE = (torch.float32, torch.float64)
-# On a GPU a look costs kernel launches, so after the first calls only some get one.
-_FIRST_CALLS, _THEN_EVERY = 2, 16
+# On a GPU a look costs kernel launches, so only some calls get one.
+_ONE_CALL_IN = 16
 # Beyond this every fp32 value is whole, and those that occur are masks rather than counts.
 _LARGEST_COUNT = 2**24
+
+_device, _dtype = attrgetter("device"), attrgetter("dtype")
+_largest = partial(torch.linalg.vector_norm, ord=math.inf)
 
 
 class LossyInputs:
     """Warns once, for one model."""
 
-    def __init__(self) -> None:
-        self.calls, self.has_warned = 0, False
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self._calls, self.is_done = dtype, count(), dtype not in HALF_DTYPES
+        self._holds = partial(ge, 2 / torch.finfo(dtype).eps)  # every whole number up to this
         self._late = readback.Readback()
 
-    def look(self, args: Args, kwargs: Kwargs, dtype: torch.dtype) -> None:
-        self.calls += 1
-        for value in () if self.has_warned else tensors_in(args, kwargs):
-            if value.dtype in _WIDE and internals.has_values(value) and self._is_due(value, dtype):
-                self._late.post([_worst(value.detach(), dtype)], partial(self._warn, dtype))
+    def look(self, values: Sequence[Any]) -> None:
+        """Like the cast itself, this runs no Python for each input."""
+        wide = list(compress(ts := tensors_in(values), map(_WIDE.__contains__, map(_dtype, ts))))
+        if wide and not (self.is_done or torch.jit.is_tracing()) and self._is_due(wide):
+            for value in filter(internals.has_values, wide):
+                self._late.post([_worst(value.detach(), self.dtype)], self._warn)
 
-    def _is_due(self, value: Tensor, dtype: torch.dtype) -> bool:
-        if not readback.is_free_to_read(value):
-            return self.calls <= _FIRST_CALLS or self.calls % _THEN_EVERY == 0
-        least, most = map(Tensor.item, value.detach().aminmax())
-        return not max(-least, most) <= 2 / torch.finfo(dtype).eps
+    def _is_due(self, wide: list[Tensor]) -> bool:
+        if not all(map(host.is_host, set(map(_device, wide)))):
+            return next(self._calls) % _ONE_CALL_IN == 0
+        try:
+            return not all(map(self._holds, map(float, map(_largest, map(Tensor.detach, wide)))))
+        except RuntimeError:  # one is empty, sparse or without values
+            return True
 
-    def _warn(self, dtype: torch.dtype, worst: Tensor) -> None:
-        if worst.item() and not self.has_warned:
-            self.has_warned = True
+    def _warn(self, worst: Tensor) -> None:
+        if worst.item() and not self.is_done:
+            self.is_done, dtype = True, self.dtype
             warnings.warn(
                 f"The cast of the model's inputs to {dtype} turns {worst.item():.10g} into "
                 f"{worst.to(dtype).item():.10g}. If that is a timestep, a coordinate or a target, "

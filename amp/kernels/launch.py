@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import compress, count, repeat
+from itertools import chain, compress, count, repeat
 from operator import eq, is_not
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from amp.kernels import extensions, reference, validation
 from amp.kernels.arena import Slice, as_tensor
 from amp.kernels.op import Op
-from amp.torch_internals.tensors import ignoring_subclasses, local
+from amp.torch_internals.tensors import ignoring_subclasses, local, uncounted_writes
 
 Column = Sequence[Any] | None
 Keys = Sequence[int] | None
@@ -105,7 +105,9 @@ def run_anywhere(
         here = {name: t if t.device == device else t.to(device) for name, t in given.items()}
         if runner is not None:
             runner.run(plan, numbers, here)
-        reference.run(op, groups, numbers, keys, here)
+        written = (group.columns[column] or () for group in groups for column in op.written)
+        with uncounted_writes(chain.from_iterable(written)):  # as the native kernels' are
+            reference.run(op, groups, numbers, keys, here)
         for name in OUTPUTS:
             if name in given and here[name] is not given[name]:
                 given[name].copy_(here[name])

@@ -95,10 +95,10 @@ def is_transforming() -> bool:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Whether it is an ordinary tensor with elements, which no tracer or transform is watching."""
-    is_odd = type(tensor) is not Tensor or tensor.is_meta or tensor.is_nested or _C._is_tracing()
-    is_odd = is_odd or tensor.layout is not torch.strided or _C._are_functorch_transforms_active()
-    return not (is_odd or _C._get_dispatch_mode(_PROXY)) and tensor.numel() > 0
+    """Whether it is dense and has elements, and no tracer or transform is watching."""
+    if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
+        return False
+    return tensor.numel() > 0 and not (is_transforming() or _C._get_dispatch_mode(_PROXY))
 
 
 # ---- native autocast kernels ----

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import filterfalse
 from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
@@ -40,6 +42,17 @@ def ignoring_subclasses(function: Callable[_P, _R]) -> Callable[_P, _R]:
         with UNWATCHED(): return function(*args, **kwargs)  # noqa: E701  # fmt: skip
 
     return run
+
+
+@contextmanager
+def uncounted_writes(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Afterwards their version counters are as they were."""
+    counted = tuple(filterfalse(Tensor.is_inference, tensors))
+    versions = tuple(map(version_of, counted))
+    try:
+        yield
+    finally:
+        torch._C._autograd._unsafe_set_version_counter(counted, versions)
 
 
 def is_sharded(tensor: object) -> bool:

@@ -95,6 +95,7 @@ def apex_wrapper(_, optimizer):
 
 
 DOORS = {
+    "auto": Door("auto", BF16),
     "O0": Door("O0"),
     "O1": Door("O1"),
     "O1 bf16": Door("O1", BF16),

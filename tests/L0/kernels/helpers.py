@@ -18,6 +18,7 @@ DEFAULTS = {
     "option": 0, "momentum": 0.9, "dampening": 0.0, "nesterov": False, "first_run": False,
     "lr_decay": 0.0, "growth": 2.0, "backoff": 0.5, "interval": 3, "hysteresis": 1,
     "floor": 2.0**-14, "ceiling": 2.0**24, "forgive": False, "dynamic": True, "passes": 2,
+    "share": 0.25,
 }
 # fmt: on
 

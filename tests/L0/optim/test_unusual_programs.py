@@ -140,3 +140,16 @@ def test_fingerprints_begin_with_the_sum_of_squares(device):
     tensors = [torch.randn(size, device=device).half() for size in (1, 100, 20000)]
     expected = torch.stack([tensor.double().square().sum() for tensor in tensors])
     torch.testing.assert_close(prints.fingerprints(tensors)[:, 0], expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("before", ["a load", "a step"])
+def test_the_torch_reference_does_not_pass_for_a_write_to_a_master(before, monkeypatch):
+    monkeypatch.setattr(amp.kernels.backends, "requested", lambda: "torch")
+    model, optimizer = rig("O2")
+    if before == "a load":
+        model.load_state_dict({"weight": torch.full((1, 1), 2.0)})
+    else:
+        train_step(model, optimizer)
+    assert not optimizer._amp_stash.adopt_writes()
+    model.weight.data.fill_(5)
+    assert model.state_dict()["weight"].item() == 5
