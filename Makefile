@@ -52,7 +52,7 @@ $(VENV)/.frameworks: $(VENV)/.base
 	touch $@
 
 $(VENV)/.strict: $(VENV)/.base $(BUILD_INPUTS)
-	AMP_STRICT_BUILD=1 $(INSTALL) --no-build-isolation --editable '.[test,lint,bench]'
+	AMP_STRICT_BUILD=1 $(INSTALL) --no-build-isolation --editable '.[test,models,lint,bench]'
 	touch $@ $(VENV)/.demo
 
 ifndef TORCH

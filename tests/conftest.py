@@ -32,6 +32,7 @@ def pytest_ignore_collect(collection_path):
     if re.search(r"^from examples import .*digits", text, re.MULTILINE):
         needs.add("sklearn")
     optional = {"hypothesis", "numpy", "sklearn", "transformers"}
+    optional |= {"bitsandbytes", "diffusers", "peft", "safetensors", "torchao"}
     return any(not importlib.util.find_spec(name) for name in needs & optional) or None
 
 
