@@ -50,9 +50,11 @@ class Finding:
 
 def findings(log: Log, recipe: Recipe) -> list[Finding]:
     """The earliest fault first, since the others may only follow from it."""
-    located = {f: t for f, t in log.faults.items() if f.cause is not Cause.UNWATCHED}
+    faults = dict(log.faults)
+    if any(fault.cause not in (Cause.UNWATCHED, Cause.HIDDEN) for fault in faults):
+        faults.pop(Fault(Cause.UNWATCHED), None)
     found = []
-    for fault, tally in list((located or log.faults).items())[:MAX_FAULTS]:
+    for fault, tally in list(faults.items())[:MAX_FAULTS]:
         text, arguments = _explain(fault, log, recipe)
         found.append(Finding(f"{_when(tally)}: {text}", fault.layer, arguments))
     if log.clean is not None:
@@ -100,6 +102,9 @@ def _explain(fault: Fault, log: Log, recipe: Recipe) -> tuple[str, str | None]:
             return f"the input data of {where} is too large for fp16. Normalise it, or:", bf16
         case Cause.FORWARD | Cause.DATA_RANGE:
             return _cure(f"the forward of {where} is the first to go", fault, log, recipe)
+        case Cause.HIDDEN:
+            text = "no step was skipped for it, since the model clamps or replaces such values, but"
+            return _cure(f"{text} the forward of {where} went", fault, log, recipe)
         case Cause.LOSS:
             text = "the model's outputs were finite, but the loss was not."
             return f"{text} Check the targets, and compute the loss in fp32.", None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 import torch
@@ -19,6 +19,7 @@ class Cause(Enum):
     DATA = auto()
     DATA_RANGE = auto()  # finite, but not once it is cast
     FORWARD = auto()
+    HIDDEN = auto()  # in the forward, but the model made it finite again
     LOSS = auto()
     BACKWARD = auto()
     ELSEWHERE = auto()  # everything seen here was finite
@@ -57,6 +58,34 @@ def locate(events: Sequence[Event], bad_loss: bool, scale_may_explain: bool) -> 
     if bad_loss_here or first is None:
         return Fault(Cause.LOSS)
     return Fault(Cause.BACKWARD, first.author, first.narrow)
+
+
+def locate_hidden(events: Sequence[Event]) -> Fault | None:
+    """The fault of a step that did not overflow: an inf that the model clamped or replaced."""
+    forward = _at(events, Stage.INPUT, Stage.OUTPUT)
+    # A model that ends in an inf, and is not trained here, has spoilt another optimizer's step.
+    spoilt = {_model(event) for event in forward if event.poisoned and _ends_model(event)}
+    spoilt -= set(map(_model, _at(events, Stage.WEIGHT_GRADIENT)))
+    forward = [event for event in forward if _model(event) not in spoilt]
+    for index, event in enumerate(forward):
+        place = event.place
+        # One of torch's own layers masks nothing, so its -inf is an overflow too.
+        is_own = place.stage is Stage.OUTPUT and place.layer is not None and place.layer.stock
+        if event.poisoned or (is_own and not event.finite and index and forward[index - 1].finite):
+            fault = _forward_fault(forward, index)
+            if fault.cause is Cause.DATA:  # such as missing values, which the model fills in
+                return None
+            return replace(fault, cause=Cause.HIDDEN) if fault.cause is Cause.FORWARD else fault
+    return None
+
+
+def _model(event: Event) -> str | None:
+    return None if event.place.layer is None else event.place.layer.model
+
+
+def _ends_model(event: Event) -> bool:
+    layer = event.place.layer
+    return event.place.stage is Stage.OUTPUT and layer is not None and not layer.path
 
 
 def _at(events: Sequence[Event], *stages: Stage) -> list[Event]:

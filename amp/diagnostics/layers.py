@@ -24,6 +24,7 @@ class Layer:
     kept_fp32: bool = field(compare=False)
     weighted: bool = field(compare=False)  # has parameters of its own, or in compiled code
     compiled: bool = field(compare=False)  # itself, or as part of a larger module
+    stock: bool = field(default=False, compare=False)  # one of torch.nn's, with weights
 
     @property
     def name(self) -> str:
@@ -70,13 +71,15 @@ def _walk(
     scripted = isinstance(module, torch.jit.ScriptModule)
     compiled = sealed or scripted or wrapper is not None or internals.is_compiled_in_place(module)
     owners = (getattr(hook, "__self__", None) for hook in internals.forward_hooks(module))
+    weighted = next(module.parameters(recurse=compiled), None) is not None
     layer = Layer(
         label,
         path,
         type(module).__name__,
         kept_fp32=any(isinstance(owner, KeepFp32) for owner in owners),
-        weighted=next(module.parameters(recurse=compiled), None) is not None,
+        weighted=weighted,
         compiled=compiled,
+        stock=weighted and type(module).__module__.startswith("torch.nn."),
     )
     entrance = None if sealed or scripted else weakref.ref(module if wrapper is None else wrapper)
     yield Site(layer, weakref.ref(module), entrance)

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from amp.diagnostics.attribution import Cause, Fault, locate
+from amp.diagnostics.attribution import Cause, Fault, locate, locate_hidden
 from amp.diagnostics.history import ScaleHistory
 from amp.diagnostics.hooks import ForwardHooks
 from amp.diagnostics.layers import Layer, Site, survey
@@ -58,6 +58,8 @@ class Log:
         if not outcome.overflowed:
             if seen is not None:
                 self.latest, self.clean, self.clean_before = seen[0], seen[0], self.clean
+                if hidden := locate_hidden(seen[1]):
+                    self._tally(hidden, step)
             return
         if seen is None:
             fault = None if routine else Fault(Cause.UNWATCHED)
@@ -70,12 +72,16 @@ class Log:
         self.look_again = True
         if fault is None:
             self.back_offs += 1
-        elif tally := self.faults.get(fault):
+        else:
+            self._tally(fault, step)
+        if fault is not None and seen is None and step >= self.next_vigil:
+            self.vigil_until, self.next_vigil = step + VIGIL, step + VIGIL_PERIOD
+
+    def _tally(self, fault: Fault, step: int) -> None:
+        if tally := self.faults.get(fault):
             tally.last, tally.count = step, tally.count + 1
         else:
             self.faults[fault] = Tally(step, step)
-        if fault is not None and seen is None and step >= self.next_vigil:
-            self.vigil_until, self.next_vigil = step + VIGIL, step + VIGIL_PERIOD
 
     def _scale_may_explain(self, outcome: Outcome) -> bool:
         """Whether each loss that overflowed was finite, and scaled up by more than it must be."""

@@ -378,3 +378,31 @@ def test_gradients_that_were_spoilt_after_the_backward():
     next(amp.master_params(optimizer)).grad.fill_(torch.nan)
     optimizer.step()
     assert "all that this monitor saw was finite" in said(monitor)
+
+
+class Clamping(Block):
+    def forward(self, x):
+        return x + self.down(self.up(x).clamp(-1, 1))
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_inf_that_the_model_clamps_away(level, sign):
+    def build():
+        model = net(c=Clamping())
+        nn.init.constant_(model.c.up.bias, sign * 6e4)
+        nn.init.constant_(model.c.up.weight, sign * 1e3)
+        nn.init.constant_(model.first.bias, 8)
+        return model
+
+    monitor = watch(build(), 1, opt_level=level, loss_scale=1, lr=0)
+    assert "0 skipped" in said(monitor)
+    assert "clamps or replaces such values, but the forward of c.up (Linear) went" in said(monitor)
+    assert advice(monitor) == {"keep_fp32": ["c.up"]}
+    cured = watch(build(), 1, opt_level=level, loss_scale=1, lr=0, **advice(monitor))
+    assert "No fault found" in said(cured)
+
+
+def test_missing_values_that_the_model_fills_in_are_no_fault():
+    model = nn.Sequential(Apply(torch.nan_to_num), net())
+    assert "No fault found" in said(watch(model, 2, spoil=nan_in_data, loss_scale=LOW))
