@@ -114,7 +114,6 @@ def main() -> None:
         parser.error(str(error))
     print(f"held-out loss {loss:.4f} nats per token")
     if args.save:
-        amp.initialize(model, opt_level="O0", verbosity=0)  # the masters become the weights again
         model.save_pretrained(args.save)
         tokenizer.save_pretrained(args.save)
 

@@ -8,6 +8,7 @@
 - flags: when the O1 lists apply
 - decorators: the lists, for a user's own functions
 - conversion: a model's dtypes and `hooks`; graphs: those around a CUDA graph
+- requests: what a pretrained model asks to keep in fp32
 """
 
 from amp.casting.containers import cast_floats

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from amp.casting import graphs, hooks, patching
 from amp.casting.containers import FLOAT_DTYPES
+from amp.casting.requests import Requests, fp32_requests
 from amp.casting.settings import HALF_DTYPES
+from amp.kernels.packed import is_packed, is_quantized
 from amp.torch_internals import casting as internals
 
 Selector = nn.Module | type | str
@@ -49,14 +51,21 @@ def plan_conversion(
     output_dtype: torch.dtype | None,
     use_lists: bool,
     cast_elsewhere: Container[Tensor] = (),
+    half_dtype: torch.dtype | None = None,
 ) -> Conversion:
-    """Plan to convert `models` to `dtype`; None leaves their weights and inputs as they are."""
+    """Plan to convert `models` to `dtype`; None leaves their weights and inputs as they are.
+
+    `half_dtype` is that of the lists.
+    """
     for name, value in (("cast_model_type", dtype), ("cast_model_outputs", output_dtype)):
         if value is not None and value not in FLOAT_DTYPES:
             raise TypeError(f"{name} must be a floating-point torch.dtype, not {value!r}.")
     models = list(dict.fromkeys(models))
     modules = list(dict.fromkeys(module for model in models for module in model.modules()))
     kept = _select(models, keep_fp32)
+    half = dtype if dtype in HALF_DTYPES else half_dtype if use_lists else None
+    asked = fp32_requests(models, half).without(cast_elsewhere, kept) if half else Requests()
+    kept |= asked.modules
 
     dtypes: dict[nn.Parameter, torch.dtype] = {}
     buffer_dtypes: dict[Tensor, torch.dtype] = {}
@@ -68,17 +77,21 @@ def plan_conversion(
             keep_batchnorm_fp32 and dtype in HALF_DTYPES and isinstance(module, internals.BatchNorm)
         )
     }
-    # Pinned modules come last, so that a tensor shared with one of them is fp32.
-    for module in sorted(modules, key=pinned.__contains__):
-        target = torch.float32 if module in pinned else dtype
+    # Quantized and then pinned modules come last, and so decide for a tensor that they share.
+    quantized = {m for m in modules if _stays_quantized(m, dtype, cast_elsewhere)}
+    for module in sorted(modules, key=lambda module: (module in quantized, module in pinned)):
+        target = None if module in quantized else torch.float32 if module in pinned else dtype
         for name, param in module.named_parameters(recurse=False):
             if param.is_floating_point():
-                dtypes[param] = target if target and param.dtype in FLOAT_DTYPES else param.dtype
-                if param not in cast_elsewhere:
-                    _check_convertible(module, name, param, dtypes[param])
+                is_asked = param in asked.tensors and module not in quantized
+                own = torch.float32 if is_asked else target
+                dtypes[param] = own if own and param.dtype in FLOAT_DTYPES else param.dtype
+                is_cast_here = param not in cast_elsewhere
+                _check_convertible(module, name, param, dtypes[param] if is_cast_here else None)
         for name, buffer in module.named_buffers(recurse=False):
             if target is not None and buffer.dtype in FLOAT_DTYPES:
-                buffer_dtypes[buffer] = _buffer_dtype(module, buffer, target)
+                own = torch.float32 if buffer in asked.tensors else target
+                buffer_dtypes[buffer] = _buffer_dtype(module, buffer, own)
                 _check_convertible(module, name, buffer, buffer_dtypes[buffer])
 
     targets: dict[Tensor, torch.dtype] = {**dtypes, **buffer_dtypes}  # type: ignore[dict-item]
@@ -108,6 +121,25 @@ def plan_conversion(
     for module, _ in new_hooks:
         _check_hookable(module)
     return Conversion(dtypes, buffer_dtypes, modules, new_hooks)
+
+
+def _stays_quantized(
+    module: nn.Module, dtype: torch.dtype | None, sharded: Container[Tensor]
+) -> bool:
+    """FSDP casts every float that it gathers, so there amp can only refuse what that would ruin."""
+    if not is_quantized(module):
+        return False
+    own = dict(module.named_parameters(recurse=False))
+    if not any(param in sharded for param in own.values()):
+        return True
+    for name, param in own.items():
+        is_cast = dtype is not None and param.dtype in FLOAT_DTYPES and param.dtype != dtype
+        if is_cast and not param.requires_grad and (name == "weight" or is_packed(param)):
+            raise TypeError(
+                f"{type(module).__name__}.{name} is quantized and stored as {param.dtype}, and "
+                f"sharding would cast it to {dtype}. Store it as {dtype}, or use DDP."
+            )
+    return False
 
 
 def _buffer_dtype(module: nn.Module, buffer: Tensor, target: torch.dtype) -> torch.dtype:
@@ -177,15 +209,17 @@ def _check_hookable(module: nn.Module) -> None:
         )
 
 
-def _check_convertible(module: nn.Module, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+def _check_convertible(
+    module: nn.Module, name: str, tensor: Tensor, dtype: torch.dtype | None
+) -> None:
     where = f"{type(module).__name__}.{name}"
     if nn.parameter.is_lazy(tensor):
         raise RuntimeError(
             f"{where} is lazy and has no shape yet. Run one batch through the model before "
             "building the optimizer and calling amp.initialize."
         )
-    if dtype != tensor.dtype and internals.is_wrapper_subclass(tensor):
+    if dtype not in (None, tensor.dtype) and internals.is_wrapper_subclass(tensor):
         raise TypeError(
             f"{where} is a {type(tensor).__name__}, which cannot become {dtype} in place. Use O1, "
-            "or call amp.initialize before quantizing the model."
+            "or call amp.initialize before distributing the model."
         )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from amp.casting import flags
 from amp.casting.settings import HALF_DTYPES, settings
+from amp.kernels.packed import is_packed
 from amp.torch_internals import casting as internals
 
 Args = tuple[Any, ...]
@@ -65,6 +66,18 @@ def put(args: Args, kwargs: Kwargs, slot: Slot, value: Any) -> tuple[Args, Kwarg
 def widest(tensors: list[Tensor]) -> torch.dtype:
     first = tensors[0].dtype
     return first if all(tensor.dtype is first for tensor in tensors) else torch.float32
+
+
+def packed(tensors: list[Tensor]) -> Tensor | None:
+    """A weight among them that must be neither cast nor widened."""
+    for tensor in tensors:
+        if (
+            type(tensor) is not nn.Parameter
+            and isinstance(tensor, nn.Parameter)
+            and is_packed(tensor)
+        ):
+            return tensor
+    return None
 
 
 def is_sparse(tensor: Tensor) -> bool:

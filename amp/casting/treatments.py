@@ -10,6 +10,7 @@ from amp.casting import flags, lookups, norms, operands, repairs, widening
 from amp.casting.operands import Args, Kwargs
 from amp.casting.rules import contracts, rules_of
 from amp.casting.settings import HALF_DTYPES, settings
+from amp.torch_internals.casting import without_autocast
 
 
 def treatment(name: str, op: Callable[..., Any]) -> Callable[[Args, Kwargs], Any]:
@@ -48,6 +49,11 @@ class _Treatment:
                 return norms.run(self.name, self.op, args, kwargs)
             return self.op(*args, **kwargs)
 
+        if (rules.product or rules.leader) and (weight := operands.packed(tensors)) is not None:
+            # Its class does the op, on what it holds. Only the others can follow.
+            args, kwargs = operands.cast(args, kwargs, weight.dtype, self.name)
+            with without_autocast():
+                return self.op(*args, **kwargs)
         dtype = self._target(args, kwargs, tensors, dtypes, half)
         if dtype is None:
             return self.op(*args, **kwargs)

@@ -255,6 +255,7 @@ def plan_model(module: nn.Module, layout: Layout) -> casting.Conversion:
         keep_batchnorm_fp32=True,
         output_dtype=layout.output_dtype,
         use_lists=False,
+        cast_elsewhere=set(module.parameters()),
     )
     for name, param in module.named_parameters():
         _check_param(name, param)

@@ -3,6 +3,7 @@
 from amp.frontend.checkpoint import load_state_dict, state_dict
 from amp.frontend.clipping import clip_grad_norm_
 from amp.frontend.ema import EMA
+from amp.frontend.half_checkpoint import save_in_half
 from amp.frontend.monitoring import monitor
 from amp.frontend.setup import initialize, prepare_optimizer, reset
 from amp.frontend.sharded import load_sharded, save_sharded
@@ -19,6 +20,7 @@ __all__ = [
     "monitor",
     "prepare_optimizer",
     "reset",
+    "save_in_half",
     "save_sharded",
     "scale_loss",
     "state_dict",

@@ -101,6 +101,7 @@ def initialize(
         output_dtype=policy.output_dtype,
         use_lists=policy.patch_torch_functions,
         cast_elsewhere=sharding.params,
+        half_dtype=policy.half_dtype,
     )
     conversion = sharding.plan(conversion, optimizer_list, policy.step_options)
     ddp.check_dtypes_stay(wrappers, conversion.dtypes)

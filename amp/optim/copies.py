@@ -1,16 +1,39 @@
-"""Notices a write into a `state_dict` value that is only a copy of its weight."""
+"""The `state_dict` values that are only copies: one for tied weights, and no write unnoticed."""
 
 from __future__ import annotations
 
 import warnings
 import weakref
+from functools import partial
 from itertools import count
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from amp.kernels.prints import differ, fingerprints
 from amp.scaling import readback
 from amp.torch_internals.tensors import version_of
+
+# By the id of a tensor: its latest copy, while that lives, and that one's key.
+_latest: dict[int, tuple[weakref.ref[Tensor], str]] = {}
+
+
+def put_once(state: dict[str, Any], key: str, tensor: Tensor, copy: Tensor) -> bool:
+    """Put `copy` into `state`, unless that has one of `tensor` already. Then both keys share it."""
+    reference, earlier_key = _latest.get(id(tensor), (None, key))
+    earlier = None if reference is None else reference()
+    # The values are compared because a dict that is filled twice holds those of two moments.
+    if (
+        earlier is not None
+        and state.get(earlier_key) is earlier
+        and (copy.is_meta or torch.equal(earlier, copy))
+    ):
+        state[key] = earlier
+        return False
+    state[key] = copy
+    _latest[id(tensor)] = weakref.ref(copy, partial(_latest.pop, id(tensor))), key
+    return True
 
 
 class Copies:

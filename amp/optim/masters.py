@@ -16,6 +16,7 @@ from torch.autograd.graph import increment_version
 from amp.kernels import extensions, multi_tensor_apply, prints, table
 from amp.kernels.apply import Launcher
 from amp.kernels.formats import HALF_DTYPES
+from amp.kernels.packed import is_packed
 from amp.scaling import readback
 from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, version_of
 
@@ -354,7 +355,8 @@ def weight_of(param: Tensor) -> Tensor:
 
 
 def needs_master(weight: Tensor, dtype: torch.dtype) -> bool:
-    return dtype in HALF_DTYPES and weight.requires_grad and not weight.is_inference()
+    trains_in_half = dtype in HALF_DTYPES and weight.requires_grad and not weight.is_inference()
+    return trains_in_half and not is_packed(weight)
 
 
 def ensure_master(weight: Tensor, kind: MasterKind, exact: Tensor | None = None) -> Master:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp.kernels.formats import HALF_DTYPES
+from amp.kernels.packed import is_packed
 from amp.kernels.rows import Rows, rows_of
-from amp.optim.copies import Copies
+from amp.optim import pretrained
+from amp.optim.copies import Copies, put_once
 from amp.optim.masters import (
     Master,
     MasterKind,
@@ -25,33 +29,49 @@ from amp.torch_internals.casting import settle_hook_order
 from amp.torch_internals.optimizers import find_hook, is_ordinary_forward
 from amp.torch_internals.tensors import is_sharded
 
+# By the id of a tensor, the dtype that an open `amp.save_in_half` block gives it.
+saved_as: dict[int, torch.dtype] = {}
+
 
 class Fp32State:
     """The hooks of one module with half tensors of its own."""
 
     copies: Copies | None = None  # the model's
+    # The names of the tensors that amp has cast down. None, from an old pickle, stands for all.
+    narrowed: set[str] | None = None
     _given: list[int]
 
     def __init__(self) -> None:
         self.masters: list[Master] = []  # held so that they live, and are copied, with the module
+        self.narrowed = set()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        follow_save_pretrained()
+
+    def widens(self, name: str, tensor: Tensor) -> bool:
+        """Whether `state_dict` gives fp32 for this tensor of the module."""
+        if tensor.dtype not in HALF_DTYPES or id(tensor) in saved_as or is_packed(tensor):
+            return False
+        return self.narrowed is None or name in self.narrowed or master_of(tensor) is not None
 
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
         if self.copies is not None:
             self._given = self.copies.check(self._given)
-        full, copied = [], []
-        for name, tensor in _own_tensors(module):
-            saved = state.get(prefix + name)
+        full = []
+        for name, tensor in own_tensors(module):
+            saved = state.get(key := prefix + name)
             # With keep_vars=True the caller wants the tensor itself.
-            if tensor.dtype in HALF_DTYPES and isinstance(saved, Tensor) and saved is not tensor:
-                if (master := master_of(tensor)) is not None and not master.compact:
-                    full.append((prefix + name, master))
-                else:
-                    copied.append(saved.float() if master is None else master.value())
-                    state[prefix + name] = copied[-1]
+            if not (self.widens(name, tensor) and isinstance(saved, Tensor)) or saved is tensor:
+                continue
+            if (master := master_of(tensor)) is not None and not master.compact:
+                full.append((key, master))
+                continue
+            copy = saved.float() if master is None else master.value()
+            if put_once(state, key, tensor, copy) and self.copies is not None:
+                self._given.append(self.copies.watch(copy))
         lend([master for _, master in full], may_be_kept=True)
         state.update((key, master.stored.detach()) for key, master in full)
-        if self.copies is not None:
-            self._given += map(self.copies.watch, copied)
 
     def before_load(
         self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
@@ -100,6 +120,8 @@ def keeping_masters(
 ) -> Iterator[None]:
     """Surrounds the conversion of `models` to `dtypes`, and keeps the bits that it drops."""
     exact: dict[Tensor, Tensor] = {}
+    if kind:
+        _warn_of_packed([w for w, dtype in dtypes.items() if dtype in HALF_DTYPES])
     for weight, dtype in dtypes.items():
         if dtype == weight.dtype:
             continue
@@ -107,6 +129,8 @@ def keeping_masters(
             exact[weight] = master.value().clone()
         elif kind and needs_master(weight, dtype):
             exact[weight] = weight.detach().float()
+    tensors = [t for model in models for t in (*model.parameters(), *model.buffers())]
+    wide = {id(tensor) for tensor in tensors if tensor.dtype not in HALF_DTYPES}
     yield
     held = []  # alive until the modules own them
     for weight, dtype in dtypes.items():
@@ -116,15 +140,29 @@ def keeping_masters(
         elif value is not None:
             weight.data = value.to(dtype)
     for model in models:
-        attach_hooks(model, keep=kind is not None)
+        attach_hooks(model, keep=kind is not None, were_wide=wide)
 
 
-def attach_hooks(model: nn.Module, keep: bool = True) -> None:
-    """Or bring them up to date. With `keep`, the model holds on to the masters of its weights."""
+def _warn_of_packed(halves: Sequence[Tensor]) -> None:
+    if kinds := {type(w).__name__ for w in halves if w.requires_grad and is_packed(w)}:
+        warnings.warn(
+            f"Trainable half weights of class {' and '.join(sorted(kinds))} get no masters, since "
+            "amp does not know how that stores its values. Small updates to them are lost: make "
+            "them fp32, or plain nn.Parameters.",
+            stacklevel=5,
+        )
+
+
+def attach_hooks(model: nn.Module, keep: bool = True, were_wide: Container[int] = ()) -> None:
+    """Or bring them up to date. With `keep`, the model holds on to the masters of its weights.
+
+    `were_wide` has the ids of the tensors that had more than 16 bits until now.
+    """
+    follow_save_pretrained()
     everything, copies = [], Copies()
     for module in model.modules():
-        own = [tensor for _, tensor in _own_tensors(module) if not is_sharded(tensor)]
-        halves = [tensor for tensor in own if tensor.dtype in HALF_DTYPES]
+        own = [(name, tensor) for name, tensor in own_tensors(module) if not is_sharded(tensor)]
+        halves = [tensor for _, tensor in own if tensor.dtype in HALF_DTYPES]
         hook = find_hook(module, Fp32State)
         if hook is None and halves and not isinstance(module, torch.jit.ScriptModule):
             hook = Fp32State()
@@ -135,6 +173,9 @@ def attach_hooks(model: nn.Module, keep: bool = True) -> None:
         everything += [master for master in masters if not master.compact]
         if hook is not None:
             hook.masters, hook.copies, hook._given = masters, copies, []
+        if hook is not None and hook.narrowed is not None:
+            hook.narrowed |= {name for name, tensor in own if id(tensor) in were_wide}
+            hook.narrowed &= {name for name, tensor in own if tensor.dtype in HALF_DTYPES}
     hook = find_hook(model, AdoptWrites)
     if hook is None and everything:
         model.register_forward_pre_hook(hook := AdoptWrites(), prepend=True)
@@ -143,6 +184,28 @@ def attach_hooks(model: nn.Module, keep: bool = True) -> None:
         AdoptWrites.__init__(hook, list(dict.fromkeys(everything)))
 
 
-def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def follow_save_pretrained() -> None:
+    pretrained.follow(_dtype_of_file)
+
+
+def _dtype_of_file(model: nn.Module, state: Mapping[str, Any] | None) -> torch.dtype | None:
+    """The dtype in which `state`, or else the model's own, loads unrounded. None if not amp's."""
+    hooked = [(m, hook) for m in model.modules() if (hook := find_hook(m, Fp32State)) is not None]
+    asked = {saved_as[id(weight)] for weight in model.parameters() if id(weight) in saved_as}
+    if state is not None:
+        weights = (
+            name
+            for name, weight in model.named_parameters()
+            if saved_as.get(id(weight), weight.dtype) in HALF_DTYPES and not is_packed(weight)
+        )
+        given = {state[name].dtype for name in weights if name in state and (hooked or asked)}
+        return reduce(torch.promote_types, given) if given else None
+    if asked:
+        return asked.pop()
+    widened = (hook.widens(*named) for module, hook in hooked for named in own_tensors(module))
+    return torch.float32 if any(widened) else None
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from module.named_parameters(recurse=False, remove_duplicate=False)
     yield from module.named_buffers(recurse=False, remove_duplicate=False)

@@ -10,6 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -46,6 +48,11 @@ def is_sharded(tensor: object) -> bool:
     """Whether this is a DTensor, without paying for the import where nothing made one."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it only stands for a tensor, while torch traces or plans memory."""
+    return isinstance(tensor, (FakeTensor, FunctionalTensor))
 
 
 def local(tensor: Tensor) -> Tensor:

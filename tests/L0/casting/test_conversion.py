@@ -12,7 +12,6 @@ from types import MappingProxyType, SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from torch.testing._internal.two_tensor import TwoTensor
 
 from amp import casting
 from amp.casting import cast_floats
@@ -165,12 +164,6 @@ def scripted():
     return torch.jit.script(nn.Linear(1, 1))
 
 
-def sharded():
-    model = nn.Linear(1, 1)
-    model.bias = nn.Parameter(TwoTensor(torch.ones(1), torch.ones(1)))
-    return model
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
     ("make", "options", "error", "message"),
@@ -184,7 +177,6 @@ def sharded():
             marks=needs_torchscript,
         ),
         (lambda: nn.LazyLinear(1), {}, RuntimeError, "Run one batch"),
-        (sharded, {}, TypeError, "Linear.bias is a TwoTensor"),
         (net, {"keep_fp32": ["frist"]}, ValueError, "'frist' selects no module.*'first'"),
         (net, {"keep_fp32": [nn.Conv2d]}, ValueError, "Conv2d"),
         (net, {"keep_fp32": [nn.ReLU()]}, ValueError, "this ReLU"),
