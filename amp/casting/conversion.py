@@ -114,7 +114,8 @@ def plan_conversion(
         elif isinstance(module, nn.RNNBase) and (use_lists or dtype in HALF_DTYPES):
             new_hooks.append((module, hooks.MatchRnnInput()))
     if auto and dtype is not None:
-        called = dict.fromkeys(part for model in models for part in (model, *_parts(model)))
+        roots = (*models, *filter(_has_entry_points, modules))
+        called = dict.fromkeys(part for root in roots for part in (root, *_parts(root)))
         new_hooks += [(part, hooks.AutoForward(dtype)) for part in called if part not in kept]
     for model in models:
         if use_lists and model not in kept:
@@ -126,6 +127,13 @@ def plan_conversion(
     for module, _ in new_hooks:
         _check_hookable(module)
     return Conversion(dtypes, buffer_dtypes, modules, new_hooks)
+
+
+def _has_entry_points(module: nn.Module) -> bool:
+    """These methods go round the forward of whatever wraps the module, as peft's models do."""
+    names = ("generate", "encode", "decode")
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return not is_scripted and any(hasattr(type(module), name) for name in names)
 
 
 def _parts(model: nn.Module) -> Iterator[nn.Module]:
