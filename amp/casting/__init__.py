@@ -9,7 +9,7 @@
 - decorators: the lists, for a user's own functions
 - conversion: a model's dtypes and `hooks`, which watch its `inputs`
 - graphs: those around a CUDA graph
-- requests: what a pretrained model asks to keep in fp32
+- requests: what a pretrained model asks to keep in fp32; vectors: what "auto" keeps unasked
 """
 
 from amp.casting import auto

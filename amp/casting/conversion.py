@@ -11,6 +11,7 @@ from amp.casting import graphs, hooks, patching
 from amp.casting.containers import FLOAT_DTYPES
 from amp.casting.requests import Requests, fp32_requests
 from amp.casting.settings import HALF_DTYPES
+from amp.casting.vectors import loose_vectors
 from amp.kernels.packed import is_packed, is_quantized
 from amp.torch_internals import casting as internals
 
@@ -68,6 +69,10 @@ def plan_conversion(
     half = dtype if dtype in HALF_DTYPES else half_dtype if use_lists else None
     asked = fp32_requests(models, half).without(cast_elsewhere, kept) if half else Requests()
     kept |= asked.modules
+    spared = set(asked.tensors)
+    if auto:
+        vectors = (v for v in loose_vectors(modules) if v.dtype == torch.float32)
+        spared.update(vector for vector in vectors if vector not in cast_elsewhere)
 
     dtypes: dict[nn.Parameter, torch.dtype] = {}
     buffer_dtypes: dict[Tensor, torch.dtype] = {}
@@ -85,14 +90,13 @@ def plan_conversion(
         target = None if module in quantized else torch.float32 if module in pinned else dtype
         for name, param in module.named_parameters(recurse=False):
             if param.is_floating_point():
-                is_asked = param in asked.tensors and module not in quantized
-                own = torch.float32 if is_asked else target
+                own = torch.float32 if param in spared and module not in quantized else target
                 dtypes[param] = own if own and param.dtype in FLOAT_DTYPES else param.dtype
                 is_cast_here = param not in cast_elsewhere
                 _check_convertible(module, name, param, dtypes[param] if is_cast_here else None)
         for name, buffer in module.named_buffers(recurse=False):
             if target is not None and buffer.dtype in FLOAT_DTYPES:
-                own = torch.float32 if buffer in asked.tensors else target
+                own = torch.float32 if buffer in spared else target
                 buffer_dtypes[buffer] = _buffer_dtype(module, buffer, own)
                 _check_convertible(module, name, buffer, buffer_dtypes[buffer])
 

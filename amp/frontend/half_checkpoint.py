@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from amp.casting.containers import FLOAT_DTYPES
 from amp.casting.hooks import KeepFp32
 from amp.casting.requests import fp32_requests
+from amp.casting.vectors import loose_vectors
 from amp.distributed.zero import ZeroModel
 from amp.kernels.formats import HALF_DTYPES
 from amp.kernels.packed import is_quantized
@@ -74,17 +75,19 @@ def _own_half_dtype(model: nn.Module) -> torch.dtype:
 
 
 def _tensors_to_round(model: nn.Module, half: torch.dtype) -> list[Tensor]:
-    """What O2 would cast, and what `from_pretrained` would round in any case."""
+    """What "auto" would cast, and what `from_pretrained` would round in any case."""
     base = pretrained.base_class() or ()
     reloaded = {m for owner in model.modules() if isinstance(owner, base) for m in owner.modules()}
     to_round, to_keep = set[Tensor](), set(fp32_requests([model], half).tensors)
+    vectors = loose_vectors(list(model.modules()))
     for module in model.modules():
         owners = (getattr(hook, "__self__", None) for hook in forward_hooks(module))
         is_norm = isinstance(module, BatchNorm)
         is_kept = is_norm or any(isinstance(owner, KeepFp32) for owner in owners)
         for _, tensor in own_tensors(module):
             is_wide = tensor.dtype not in HALF_DTYPES
-            if is_quantized(module) or (is_kept and is_wide and module not in reloaded):
+            is_spared = is_wide and (is_kept or tensor in vectors) and module not in reloaded
+            if is_spared or is_quantized(module):
                 to_keep.add(tensor)
             elif is_norm or not is_wide or isinstance(tensor, nn.Parameter):
                 to_round.add(tensor)

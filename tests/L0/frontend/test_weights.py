@@ -3,8 +3,9 @@
 import copy
 import io
 import pickle
-import subprocess
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import amp
+from amp.casting import plan_conversion
 from tests.rig import assert_identical, backward, mlp, mlp_loss, start
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
@@ -20,6 +22,7 @@ RECIPES = {
     "O2": {"level": "O2"},
     "compact": {"level": "O2", "half_dtype": "bf16", "master_weights": "compact"},
     "O3": {"level": "O3"},
+    "auto": {"level": "auto", "half_dtype": "bf16"},
 }
 recipes = pytest.mark.parametrize("recipe", RECIPES)
 
@@ -40,10 +43,12 @@ def dtypes(tensors):
 
 
 def test_importing_amp_imports_no_model_library():
-    names = {"transformers", "diffusers", "peft", "accelerate", "bitsandbytes", "torchao"}
-    code = f"import sys, amp; sys.exit(sorted({names} & sys.modules.keys()) or None)"
-    root = amp.__path__[0] + "/.."
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=root)
+    names = "transformers|diffusers|peft|accelerate|bitsandbytes|torchao"
+    loaded = [module for name, module in sys.modules.items() if name.partition(".")[0] == "amp"]
+    files = [Path(module.__file__) for module in loaded if getattr(module, "__file__", None)]
+    pattern = re.compile(rf"^(from|import) ({names})\b", re.MULTILINE)
+    assert len(files) > 50
+    assert [file for file in files if pattern.search(file.read_text(encoding="utf-8"))] == []
 
 
 # ---- packed weights ----
@@ -102,7 +107,7 @@ def test_a_weight_of_an_unknown_class_computes_and_trains_in_its_own_dtype(recip
     assert weight.item() == 0.75 + 2**-20
 
 
-@pytest.mark.parametrize("recipe", ["O1", "O2", "compact"])
+@pytest.mark.parametrize("recipe", ["O1", "O2", "auto"])
 def test_a_trainable_half_weight_of_an_unknown_class_gets_a_warning_and_no_master(recipe):
     model = nn.Linear(1, 1, bias=False)
     weight = model.weight = Unknown(torch.ones(1, 1, dtype=BF16))
@@ -217,13 +222,35 @@ def test_what_a_half_checkpoint_refuses():
     assert model.state_dict()["weight"].dtype == F32
 
 
+# ---- what "auto" keeps unasked ----
+
+
+class Fourier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frequency = nn.Parameter(torch.tensor([16.06]))
+
+    def forward(self, t):
+        return (t * self.frequency).sin()
+
+
+def test_auto_keeps_a_frequency_but_no_bias_or_norm():
+    model, t = nn.Sequential(Fourier(), nn.Linear(1, 1), nn.RMSNorm(1)), torch.tensor([100.0])
+    want = model[0](t)
+    begin(model, "auto")
+    assert_identical(model[0](t), want)
+    with amp.save_in_half(model):
+        for tensors in (model.named_parameters(), model.state_dict()):
+            assert list(dtypes(tensors).values()) == [F32, BF16, BF16, BF16]
+
+
 # ---- a model's own request for fp32 ----
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table = nn.Parameter(torch.ones(1))
+        self.table = nn.Parameter(torch.ones(1, 1))
         self.wo, self.two = nn.Linear(1, 1), nn.Linear(1, 1)
         self.gate = nn.Linear(1, 1, bias=False)
         nn.init.constant_(self.wo.weight, 1e5)
@@ -238,7 +265,7 @@ class LikeTransformers(Block):
     _keep_in_fp32_modules_strict = ("gate.weight",)
 
 
-@pytest.mark.parametrize("level", ["O1", "O2", "O3"])
+@pytest.mark.parametrize("level", ["O1", "O2", "O3", "auto"])
 @pytest.mark.parametrize(
     ("kind", "half", "want"),
     [
@@ -255,3 +282,20 @@ def test_what_a_model_asks_for_stays_fp32(level, kind, half, want):
     assert computed == want - {"table"}
     if level != "O1":
         assert {n.split(".")[0] for n, p in block.named_parameters() if p.dtype == F32} == want
+
+
+# ---- what sharding cannot spare ----
+
+
+def plan_sharded(model, dtype):
+    options = {"keep_batchnorm_fp32": True, "output_dtype": None, "use_lists": False}
+    return plan_conversion([model], dtype=dtype, cast_elsewhere={*model.parameters()}, **options)
+
+
+def test_sharding_warns_of_a_request_and_refuses_to_cast_packed_bytes():
+    with pytest.warns(UserWarning, match="asks for fp32 in table and 2 more"):
+        assert set(plan_sharded(LikeDiffusers(), F16).dtypes.values()) == {F16}
+    with pytest.raises(
+        TypeError, match=r"Bytes\.weight is quantized and stored as torch\.bfloat16"
+    ):
+        plan_sharded(Bytes(), F16)
