@@ -1,7 +1,7 @@
 # make demo                 train the digits model at "auto" and O0 to O3
 # make test                 lint, build strictly, run tests/L0 and tests/L1
 # make test TORCH=2.11.0    run tests/L0 on the installed wheel, under another torch
-# make test-long            run the state machines and the interrupts on many more programs
+# make test-long            run the state machines, interrupts and architectures on many more cases
 # make bench [DEVICE=cuda]  run the benchmarks
 # make test-gpu             run the GPU tests with the Python on PATH and no network
 
@@ -30,7 +30,7 @@ lint: $(VENV)/.strict
 
 test-long: $(VENV)/.strict
 	AMP_LONG_TESTS=1 $(BIN)/pytest --numprocesses auto tests/L0 tests/L1 \
-		-k 'state_machine or interrupts'
+		-k 'state_machine or interrupts or architectures'
 
 # DeepSpeed builds its CPU Adam with the ninja on PATH.
 bench: $(VENV)/.strict $(VENV)/.frameworks

@@ -31,6 +31,8 @@ def pytest_ignore_collect(collection_path):
     needs = set(re.findall(r"^(?:from|import) (\w+)", text, re.MULTILINE))
     if re.search(r"^from examples import .*digits", text, re.MULTILINE):
         needs.add("sklearn")
+    if "tests.L1.architectures" in text:
+        needs |= {"diffusers", "transformers"}
     optional = {"hypothesis", "numpy", "sklearn", "transformers"}
     optional |= {"bitsandbytes", "diffusers", "peft", "safetensors", "torchao"}
     return any(not importlib.util.find_spec(name) for name in needs & optional) or None

@@ -17,7 +17,7 @@ F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 RECIPES = {
     "O1": {"level": "O1", "half_dtype": F16},
     "O2": {"level": "O2", "half_dtype": F16},
-    "compact": {"level": "O2", "half_dtype": BF16, "master_weights": "compact"},
+    "auto": {"level": "auto", "half_dtype": BF16},
     "O3": {"level": "O3", "half_dtype": BF16},
 }
 recipes = pytest.mark.parametrize("recipe", RECIPES)
@@ -44,7 +44,7 @@ def train(model, recipe, steps=1, **options):
     """The losses. With no recipe, in plain torch."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01)
     if recipe:
-        start(model, optimizer, **RECIPES[recipe], max_loss_scale=256, **options)
+        start(model, optimizer, **RECIPES[recipe] | options, max_loss_scale=256)
     model.train()
     losses = []
     for _ in range(steps):
@@ -132,10 +132,10 @@ def loud_t5():
     return model
 
 
-@pytest.mark.parametrize("recipe", ["O1", "O2"])
+@pytest.mark.parametrize("recipe", ["O1", "O2", "auto"])
 def test_t5s_wo_stays_in_range(recipe):
     want = train(loud_t5(), None)
-    assert train(loud_t5(), recipe) == pytest.approx(want, rel=1e-3)
+    assert train(loud_t5(), recipe, half_dtype=F16) == pytest.approx(want, rel=1e-3)
 
 
 def test_the_monitor_finds_the_inf_that_t5_clamps():
@@ -191,7 +191,7 @@ def raw(tensor):
 
 
 @pytest.mark.filterwarnings("ignore:MatMul8bitLt")
-@pytest.mark.parametrize("recipe", ["O1", "O2", "compact"])
+@pytest.mark.parametrize("recipe", ["O1", "O2", "auto"])
 @pytest.mark.parametrize("kind", ["bf16", "nf4", "nf4 as bf16", "int8", "torchao"])
 def test_lora_trains_saves_and_reloads_without_amp(tmp_path, load_base, kind, recipe):
     plain, model = with_lora(load_base(kind)), with_lora(load_base(kind))
@@ -214,7 +214,15 @@ def test_lora_trains_saves_and_reloads_without_amp(tmp_path, load_base, kind, re
     assert again(**BATCH).loss.item() == pytest.approx(loss, rel=0.01)
 
 
-@pytest.mark.parametrize("recipe", ["O1", "O2"])
+def test_generate_behind_peft_is_inside_auto():
+    model, flags = start(with_lora(llama()), None, "auto"), []
+    norm = model.get_base_model().model.norm
+    norm.register_forward_hook(lambda *_: flags.append(torch.is_autocast_enabled("cpu")))
+    model.generate(input_ids=IDS, max_new_tokens=1)
+    assert flags == [True]
+
+
+@pytest.mark.parametrize("recipe", ["O1", "O2", "auto"])
 def test_a_4_bit_model_saves_and_loads(tmp_path, load_base, recipe):
     model = load_base("nf4 as bf16").requires_grad_(False).train()
     want = model(**BATCH).loss.item()
