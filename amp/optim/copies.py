@@ -23,12 +23,9 @@ def put_once(state: dict[str, Any], key: str, tensor: Tensor, copy: Tensor) -> b
     """Put `copy` into `state`, unless that has one of `tensor` already. Then both keys share it."""
     reference, earlier_key = _latest.get(id(tensor), (None, key))
     earlier = None if reference is None else reference()
+    is_here = state.get(earlier_key) is earlier
     # The values are compared because a dict that is filled twice holds those of two moments.
-    if (
-        earlier is not None
-        and state.get(earlier_key) is earlier
-        and (copy.is_meta or torch.equal(earlier, copy))
-    ):
+    if is_here and isinstance(earlier, Tensor) and (copy.is_meta or torch.equal(earlier, copy)):
         state[key] = earlier
         return False
     state[key] = copy
