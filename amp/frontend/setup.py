@@ -110,6 +110,7 @@ def initialize(
         auto=policy.is_auto,
         cast_inputs=policy.cast_model_inputs,
         cast_elsewhere=sharding.params,
+        half_dtype=policy.half_dtype,
     )
     conversion = sharding.plan(conversion, optimizer_list, policy.step_options)
     ddp.check_dtypes_stay(wrappers, conversion.dtypes)
