@@ -6,14 +6,15 @@ import warnings
 import weakref
 from functools import partial
 from itertools import count
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from amp.kernels.prints import differ, fingerprints
 from amp.scaling import readback
-from amp.torch_internals.tensors import version_of
+from amp.torch_internals.tensors import storage_handle, storage_users, version_of
 
 # By the id of a tensor: its latest copy, while that lives, and that one's key.
 _latest: dict[int, tuple[weakref.ref[Tensor], str]] = {}
@@ -33,11 +34,19 @@ def put_once(state: dict[str, Any], key: str, tensor: Tensor, copy: Tensor) -> b
     return True
 
 
+class _Watched(NamedTuple):
+    alias: Tensor
+    version: int
+    before: Tensor  # its fingerprint
+    users: int  # of its memory, when only the copy and the alias were
+
+
 class Copies:
     """Those of one model. torch would keep such a write, so one that is lost gets a warning."""
 
     def __init__(self) -> None:
-        self.watched: dict[int, tuple[Tensor, int, Tensor]] = {}
+        self.watched: dict[int, _Watched] = {}
+        self._escaped: list[_Watched] = []  # dropped, but their memory lives on, as in `.data`
         self._keys, self._readback, self._warned = count(), readback.Readback(), False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -47,18 +56,36 @@ class Copies:
         """It is fingerprinted now and when it is dropped: torch does not count every write."""
         key = next(self._keys)
         if not (self._warned or copy.is_meta or copy.is_inference()) and type(copy) is Tensor:
-            self.watched[key] = copy.detach(), version_of(copy), fingerprints([copy])[0]
+            alias, before = copy.detach(), fingerprints([copy])[0]
+            self.watched[key] = _Watched(alias, version_of(copy), before, _users(alias))
             weakref.finalize(copy, self._dropped, key).atexit = False
+            readback.at_each_step(self, True)
         return key
 
     def check(self, keys: list[int]) -> list[int]:
         """Look at those of these copies that someone still holds, and return their keys."""
         held = {key: entry for key in keys if (entry := self.watched.get(key))}
-        self._report(any(version_of(alias) != version for alias, version, _ in held.values()))
+        self._check_versions(list(held.values()))
         return list(held)
 
+    def deliver(self, wait: bool = False) -> None:
+        readback.at_each_step(self, bool(self.watched) and not self._warned)
+        self._check_versions(list(self.watched.values()))
+        while self._escaped:
+            self._compare(self._escaped.pop())
+
+    def _check_versions(self, held: list[_Watched]) -> None:
+        self._report(list(map(version_of, map(_alias, held))) != list(map(_version, held)))
+
     def _dropped(self, key: int) -> None:
-        alias, version, before = self.watched.pop(key)
+        entry = self.watched.pop(key)
+        if _users(entry.alias) > entry.users and not self._warned:
+            self._escaped.append(entry)
+        else:
+            self._compare(entry)
+
+    def _compare(self, entry: _Watched) -> None:
+        alias, version, before, _ = entry
         if not (self._warned or readback.capturing(alias.device)):
             changed = differ(fingerprints([alias]), [before]) | (version_of(alias) != version)
             self._readback.post([changed], self._report)
@@ -72,3 +99,11 @@ class Copies:
                 "amp.EMA for a moving average.",
                 stacklevel=2,
             )
+
+
+_alias, _version = attrgetter("alias"), attrgetter("version")
+
+
+def _users(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return storage_users(storage_handle(storage))

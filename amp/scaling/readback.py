@@ -33,7 +33,7 @@ def _start_copies(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.readbacks: WeakSet[Readback] = WeakSet()  # those with copies on their way
+        self.readbacks: WeakSet[Any] = WeakSet()  # those with something to deliver
 
 
 _this_thread = _Thread()
@@ -45,9 +45,15 @@ def deliver_all(wait: bool = False) -> None:
         readback.deliver(wait)
 
 
+def at_each_step(owner: Any, wanted: bool) -> None:
+    """Have this thread's steps call `owner.deliver(wait)`, or no longer."""
+    (_this_thread.readbacks.add if wanted else _this_thread.readbacks.discard)(owner)
+
+
 def forget_all() -> None:
     while _this_thread.readbacks:
-        _this_thread.readbacks.pop()._waiting.clear()
+        if isinstance(owner := _this_thread.readbacks.pop(), Readback):
+            owner._waiting.clear()
 
 
 atexit.register(deliver_all, wait=True)
@@ -79,7 +85,7 @@ class Readback:
             callback(*tensors)
         else:
             self._waiting.append((*_start_copies(tensors), callback))
-            _this_thread.readbacks.add(self)
+            at_each_step(self, True)
 
     def deliver(self, wait: bool = False) -> None:
         while self._waiting:
@@ -92,5 +98,5 @@ class Readback:
             for event in events if wait else ():
                 event.synchronize()
             if not self._waiting:
-                _this_thread.readbacks.discard(self)
+                at_each_step(self, False)
             callback(*copies)

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import amp
 from tests.rig import (
@@ -416,6 +417,22 @@ def test_a_checkpoint_that_was_loaded_before_the_optimizer_was_prepared(level):
     late = torch.optim.AdamW(model.parameters())
     late.load_state_dict(trained.state_dict())
     only_warning("load its checkpoint afterwards", lambda: amp.prepare_optimizer(late, model))
+
+
+@pytest.mark.parametrize("how", ["through .data", "into one that is kept"])
+def test_a_write_into_a_copied_state_is_reported_by_the_next_step(how):
+    model, optimizer = rig("O2", **COMPACT)
+    if how == "through .data":
+        model.state_dict()["weight"].data.copy_(torch.full((1, 1), 5.0))
+    else:
+        (_kept := model.state_dict())["weight"].fill_(5)
+    only_warning("amp.EMA", lambda: train_step(model, optimizer))
+
+
+def test_a_copied_state_is_freed_when_it_is_dropped():
+    model, _ = rig("O2", **COMPACT)
+    memory = StorageWeakRef(model.state_dict()["weight"].untyped_storage())
+    assert memory.expired()
 
 
 def test_measuring_does_not_hide_a_plain_backward():
