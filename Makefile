@@ -30,7 +30,7 @@ lint: $(VENV)/.strict
 
 test-long: $(VENV)/.strict
 	AMP_LONG_TESTS=1 $(BIN)/pytest --numprocesses auto tests/L0 tests/L1 \
-		-k 'state_machine or interrupts or architectures'
+		-k 'state_machine or interrupts or architectures or sweep'
 
 # DeepSpeed builds its CPU Adam with the ninja on PATH.
 bench: $(VENV)/.strict $(VENV)/.frameworks

@@ -12,7 +12,8 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from amp.casting import cpu, flags, lists, routes, rules, treatments
+from amp.casting import cpu, flags, lists, repairs, routes, rules, treatments
+from amp.casting.auto import uncast_inside
 from amp.casting.decorators import ListName, with_casts
 from amp.casting.settings import HALF_DTYPES, Settings, settings
 from amp.casting.stand_in import stand_in
@@ -187,6 +188,8 @@ def _install(new: Settings) -> None:
     for name in rules.names_to_wrap():
         _wrap(name)
 
+    _undo.callback(internals.precede_mapped_norm_gradients(repairs.match_mapped_norm_gradient))
+
     # The fused inference path of torch's transformer layers goes around every wrapper.
     _undo.callback(
         torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
@@ -203,6 +206,8 @@ def _install(new: Settings) -> None:
         _decorate(*internals.MODULE_MOVER, _noticing_moves)
     for (_, name), (owner, list_name) in _registered.items() if settings.has_lists else ():
         _undo.enter_context(_replaced(owner, name, _registered_wrapper(owner, name, list_name)))
+    if settings.auto:
+        _decorate(*internals.BACKWARD_RUNNER, uncast_inside)
     if settings.list_devices:
         _install_lists()
 

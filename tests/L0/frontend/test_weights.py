@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -44,8 +43,7 @@ def dtypes(tensors):
 
 def test_importing_amp_imports_no_model_library():
     names = "transformers|diffusers|peft|accelerate|bitsandbytes|torchao"
-    loaded = [module for name, module in sys.modules.items() if name.partition(".")[0] == "amp"]
-    files = [Path(module.__file__) for module in loaded if getattr(module, "__file__", None)]
+    files = list(Path(amp.__file__).parent.rglob("*.py"))
     pattern = re.compile(rf"^(from|import) ({names})\b", re.MULTILINE)
     assert len(files) > 50
     assert [file for file in files if pattern.search(file.read_text(encoding="utf-8"))] == []
