@@ -9,7 +9,10 @@ from torch import Tensor, nn
 
 from amp.casting import graphs, hooks, patching
 from amp.casting.containers import FLOAT_DTYPES
+from amp.casting.requests import Requests, fp32_requests
 from amp.casting.settings import HALF_DTYPES
+from amp.casting.vectors import loose_vectors
+from amp.kernels.packed import is_packed, is_quantized
 from amp.torch_internals import casting as internals
 
 Selector = nn.Module | type | str
@@ -51,14 +54,25 @@ def plan_conversion(
     auto: bool = False,
     cast_inputs: bool = True,
     cast_elsewhere: Container[Tensor] = (),
+    half_dtype: torch.dtype | None = None,
 ) -> Conversion:
-    """Plan to convert `models` to `dtype`; None leaves their weights and inputs as they are."""
+    """Plan to convert `models` to `dtype`; None leaves their weights and inputs as they are.
+
+    `half_dtype` is that of the lists.
+    """
     for name, value in (("cast_model_type", dtype), ("cast_model_outputs", output_dtype)):
         if value is not None and value not in FLOAT_DTYPES:
             raise TypeError(f"{name} must be a floating-point torch.dtype, not {value!r}.")
     models = list(dict.fromkeys(models))
     modules = list(dict.fromkeys(module for model in models for module in model.modules()))
     kept = _select(models, keep_fp32)
+    half = dtype if dtype in HALF_DTYPES else half_dtype if use_lists else None
+    asked = fp32_requests(models, half).without(cast_elsewhere, kept) if half else Requests()
+    kept |= asked.modules
+    spared = set(asked.tensors)
+    if auto:
+        vectors = (v for v in loose_vectors(modules) if v.dtype == torch.float32)
+        spared.update(vector for vector in vectors if vector not in cast_elsewhere)
 
     dtypes: dict[nn.Parameter, torch.dtype] = {}
     buffer_dtypes: dict[Tensor, torch.dtype] = {}
@@ -70,17 +84,20 @@ def plan_conversion(
             keep_batchnorm_fp32 and dtype in HALF_DTYPES and isinstance(module, internals.BatchNorm)
         )
     }
-    # Pinned modules come last, so that a tensor shared with one of them is fp32.
-    for module in sorted(modules, key=pinned.__contains__):
-        target = torch.float32 if module in pinned else dtype
+    # Quantized and then pinned modules come last, and so decide for a tensor that they share.
+    quantized = {m for m in modules if _stays_quantized(m, dtype, cast_elsewhere)}
+    for module in sorted(modules, key=lambda module: (module in quantized, module in pinned)):
+        target = None if module in quantized else torch.float32 if module in pinned else dtype
         for name, param in module.named_parameters(recurse=False):
             if param.is_floating_point():
-                dtypes[param] = target if target and param.dtype in FLOAT_DTYPES else param.dtype
-                if param not in cast_elsewhere:
-                    _check_convertible(module, name, param, dtypes[param])
+                own = torch.float32 if param in spared and module not in quantized else target
+                dtypes[param] = own if own and param.dtype in FLOAT_DTYPES else param.dtype
+                is_cast_here = param not in cast_elsewhere
+                _check_convertible(module, name, param, dtypes[param] if is_cast_here else None)
         for name, buffer in module.named_buffers(recurse=False):
             if target is not None and buffer.dtype in FLOAT_DTYPES:
-                buffer_dtypes[buffer] = _buffer_dtype(module, buffer, target)
+                own = torch.float32 if buffer in spared else target
+                buffer_dtypes[buffer] = _buffer_dtype(module, buffer, own)
                 _check_convertible(module, name, buffer, buffer_dtypes[buffer])
 
     targets: dict[Tensor, torch.dtype] = {**dtypes, **buffer_dtypes}  # type: ignore[dict-item]
@@ -101,7 +118,8 @@ def plan_conversion(
         elif isinstance(module, nn.RNNBase) and (use_lists or dtype in HALF_DTYPES):
             new_hooks.append((module, hooks.MatchRnnInput()))
     if auto and dtype is not None:
-        called = dict.fromkeys(part for model in models for part in (model, *_parts(model)))
+        roots = (*models, *filter(_has_entry_points, modules))
+        called = dict.fromkeys(part for root in roots for part in (root, *_parts(root)))
         new_hooks += [(part, hooks.AutoForward(dtype)) for part in called if part not in kept]
     for model in models:
         if use_lists and model not in kept:
@@ -115,6 +133,13 @@ def plan_conversion(
     return Conversion(dtypes, buffer_dtypes, modules, new_hooks)
 
 
+def _has_entry_points(module: nn.Module) -> bool:
+    """These methods go round the forward of whatever wraps the module, as peft's models do."""
+    names = ("generate", "encode", "decode")
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return not is_scripted and any(hasattr(type(module), name) for name in names)
+
+
 def _parts(model: nn.Module) -> Iterator[nn.Module]:
     """Its children, and what its lists and dicts hold. Any deeper, hooks would cost too much."""
     for child in model.children():
@@ -122,6 +147,25 @@ def _parts(model: nn.Module) -> Iterator[nn.Module]:
             yield from _parts(child)
         elif not isinstance(child, torch.jit.ScriptModule):
             yield child
+
+
+def _stays_quantized(
+    module: nn.Module, dtype: torch.dtype | None, sharded: Container[Tensor]
+) -> bool:
+    """FSDP casts every float that it gathers, so there amp can only refuse what that would ruin."""
+    if not is_quantized(module):
+        return False
+    own = dict(module.named_parameters(recurse=False))
+    if not any(param in sharded for param in own.values()):
+        return True
+    for name, param in own.items():
+        is_cast = dtype is not None and param.dtype in FLOAT_DTYPES and param.dtype != dtype
+        if is_cast and not param.requires_grad and (name == "weight" or is_packed(param)):
+            raise TypeError(
+                f"{type(module).__name__}.{name} is quantized and stored as {param.dtype}, and "
+                f"sharding would cast it to {dtype}. Store it as {dtype}, or use DDP."
+            )
+    return False
 
 
 def _buffer_dtype(module: nn.Module, buffer: Tensor, target: torch.dtype) -> torch.dtype:
@@ -191,15 +235,17 @@ def _check_hookable(module: nn.Module) -> None:
         )
 
 
-def _check_convertible(module: nn.Module, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+def _check_convertible(
+    module: nn.Module, name: str, tensor: Tensor, dtype: torch.dtype | None
+) -> None:
     where = f"{type(module).__name__}.{name}"
     if nn.parameter.is_lazy(tensor):
         raise RuntimeError(
             f"{where} is lazy and has no shape yet. Run one batch through the model before "
             "building the optimizer and calling amp.initialize."
         )
-    if dtype != tensor.dtype and internals.is_wrapper_subclass(tensor):
+    if dtype not in (None, tensor.dtype) and internals.is_wrapper_subclass(tensor):
         raise TypeError(
             f"{where} is a {type(tensor).__name__}, which cannot become {dtype} in place. Use O1, "
-            "or call amp.initialize before quantizing the model."
+            "or call amp.initialize before distributing the model."
         )

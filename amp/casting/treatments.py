@@ -73,6 +73,11 @@ class _Treatment:
                 return norms.run(self.name, self.op, args, kwargs)
             return self.op(*args, **kwargs)
 
+        if (rules.product or rules.leader) and (weight := operands.packed(tensors)) is not None:
+            # Its class does the op, on what it holds. Only the others can follow.
+            args, kwargs = operands.cast(args, kwargs, weight.dtype, self.name)
+            with internals.without_autocast():
+                return self.op(*args, **kwargs)
         if rules.draws:
             drawn = self.op(*args, **kwargs)
             repairs.keep_positive(tensors[0])

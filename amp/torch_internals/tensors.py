@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import filterfalse
 from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -42,10 +46,26 @@ def ignoring_subclasses(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return run
 
 
+@contextmanager
+def uncounted_writes(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Afterwards their version counters are as they were."""
+    counted = tuple(filterfalse(Tensor.is_inference, tensors))
+    versions = tuple(map(version_of, counted))
+    try:
+        yield
+    finally:
+        torch._C._autograd._unsafe_set_version_counter(counted, versions)
+
+
 def is_sharded(tensor: object) -> bool:
     """Whether this is a DTensor, without paying for the import where nothing made one."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it only stands for a tensor, while torch traces or plans memory."""
+    return isinstance(tensor, (FakeTensor, FunctionalTensor))
 
 
 def local(tensor: Tensor) -> Tensor:
