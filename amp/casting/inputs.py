@@ -1,4 +1,4 @@
-"""Notices when the cast of a model's input loses what was no activation."""
+"""Notices when half has rounded what was no activation: a model's input, or an angle."""
 
 import math
 import warnings
@@ -25,6 +25,8 @@ _LARGEST_COUNT = 2**24
 
 _device, _dtype = attrgetter("device"), attrgetter("dtype")
 _largest = partial(torch.linalg.vector_norm, ord=math.inf)
+_COARSE_STEP = 0.5
+_angle_calls, _late_angles = count(), readback.Readback()
 
 
 class LossyInputs:
@@ -67,3 +69,21 @@ def _worst(value: Tensor, dtype: torch.dtype) -> Tensor:
     rounded = size.to(dtype)
     is_count = (size == size.round()) & (size <= _LARGEST_COUNT)
     return torch.where((rounded != size) & (is_count | rounded.isinf()), size, 0).max()
+
+
+def look_at_angles(angles: Tensor) -> None:
+    """For the operand of a sine or cosine."""
+    if angles.dtype in HALF_DTYPES and type(angles) is Tensor and internals.has_values(angles):
+        is_due = host.is_host(angles.device) or next(_angle_calls) % _ONE_CALL_IN == 0
+        if is_due:
+            _late_angles.post([_largest(angles.detach())], _warn_of_angles)
+
+
+def _warn_of_angles(largest: Tensor) -> None:
+    if _COARSE_STEP <= largest.item() * torch.finfo(largest.dtype).eps < math.inf:
+        warnings.warn(
+            f"The model takes the sine or cosine of {largest.dtype} values so large that rounding "
+            "has changed the result. If it computes positions or timesteps in the "
+            "dtype of a weight, name that weight's module in keep_fp32.",
+            stacklevel=2,
+        )

@@ -123,6 +123,9 @@ FRAGILE_IN_BF16 = tuple(
     and not name.lstrip("_").startswith("upsample_nearest")
 )
 
+# A model that takes its dtype from a weight rounds its positions before these see them.
+ANGLES = _names("sin cos")
+
 # ---- O1 to O3 and "auto": repairs ----
 
 # No half kernel on some device, or no useful result in half.

@@ -112,6 +112,8 @@ def _action(
         if rules.half or rules.fp32:
             return "PYTHON"
         half = None
+    if rules.angle and settings.auto and half is not None:
+        return "PYTHON"
     if rules.in_place_fp32 or (rules.bag and lead is torch.bfloat16):
         return "PYTHON"
     if rules.assigns:

@@ -42,7 +42,7 @@ def names_to_wrap() -> list[str]:
     if settings.has_lists:
         names.update(lists.HALF, lists.FP32, lists.BANNED if settings.ban else ())
     if settings.auto:
-        names.update(lists.FRAGILE_IN_FP16)
+        names.update(lists.FRAGILE_IN_FP16, lists.ANGLES)
     return sorted(names)
 
 
@@ -78,6 +78,7 @@ class Rules:
     reads: bool
     draws: bool
     grouped: bool
+    angle: bool
     concern: Concern
 
     def ignores(self, dtypes: Set[torch.dtype]) -> bool:
@@ -157,5 +158,6 @@ def rules_of(name: str) -> Rules:
         reads=name in lists.REPEATED_READS,
         draws=name in lists.POSITIVE_DRAWS,
         grouped=name == lists.GROUPED_PRODUCT_OP,
+        angle=name in lists.ANGLES,
         concern=concern_of(name),
     )

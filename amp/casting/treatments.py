@@ -11,6 +11,7 @@ from amp.casting import (
     concerns,
     exporting,
     flags,
+    inputs,
     lookups,
     norms,
     operands,
@@ -41,6 +42,8 @@ class _Treatment:
             return self._follow_rules(args, kwargs, None)
         first, rules = tensors[0], self.rules
         half = exporting.recorded_half(first.device.type) if recorded else auto.half_for(first)
+        if rules.angle and half is not None:
+            inputs.look_at_angles(first)
         if half is None and (rules.half or (rules.fp32 and auto.asks_for_fp32(first))):
             args, kwargs = auto.as_in_fp32_block(args, kwargs, tensors)
         with exporting.uncast(first) if recorded else internals.without_autocast():

@@ -118,6 +118,15 @@ def test_fragile_ops_are_right(auto, op, value):
     assert result.item() == pytest.approx(value, rel=1e-6)
 
 
+def test_an_angle_that_the_model_has_rounded_itself_is_reported(auto):
+    model = auto(lambda net, t: t.to(net.layer.weight.dtype).cos())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model(torch.tensor([-30.0]))
+    with pytest.warns(UserWarning, match="sine or cosine.*keep_fp32"):
+        [model(torch.tensor([998.3897])).cpu() for _ in range(33)]
+
+
 def test_what_is_not_fragile_stays_half(auto, half):
     def run(net, x):
         y = net.layer(x)
