@@ -169,6 +169,8 @@ SETTINGS = {
     "O1, bf16, GPU": {"half_dtype": BF16},
     "auto": {"auto": True, "widen": False},
 }
+# The others vary what the ops that always compute in fp32 do not depend on.
+MAIN_SETTINGS = ("O2", "O1", "O1, bf16, GPU", "auto")
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -187,6 +189,8 @@ def test_an_op_is_given_the_same_arguments(monkeypatch, like_a_gpu, setting):
         found = []
         for name in {kind_of(name): name for name in rules.names_to_wrap()}.values():
             its_rules, spy = rules.rules_of(name), spy_for(name)
+            if (its_rules.fp32_inside or its_rules.reads) and setting not in MAIN_SETTINGS:
+                continue
             treat = treatments.treatment(name, spy)
             wrapper = stand_in(spy, treat, "torch.Tensor", name, its_rules)
             for args, kwargs in calls(name):
