@@ -34,6 +34,7 @@ ILL_CONDITIONED = {
     "linalg.pinv": "of a matrix that was singular before it was rounded",
     "nn.functional.instance_norm": "less a rounded mean",
     "nn.functional.multi_head_attention_forward": "its scores pass fp16's range",
+    "nn.functional.normalize": "over one element, two bf16 terms of its gradient nearly cancel",
     "nn.functional.softmin": "the gradient of a rounded probability near 1",
     "polygamma": "near its poles",
     "pow": "a factor of its gradient passes fp16's range just before the product would",
