@@ -4,30 +4,40 @@ from __future__ import annotations
 
 import io
 import os
-import re
-import shutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from amp import kernels
+from amp.distributed import saves
 from amp.distributed.agreement import GroupPeers
-from amp.distributed.groups import from_every_rank, from_rank, in_process_group
+from amp.distributed.groups import (
+    check_alike,
+    from_every_rank,
+    from_rank,
+    home_of,
+    sending_from,
+    together,
+)
 from amp.distributed.owners import OwnerPeers
-from amp.distributed.tensors import part
-from amp.distributed.zero import ZeroPeers, group_options, load_states, own_weights
+from amp.distributed.tensors import own_weights, part
+from amp.distributed.zero import ZeroPeers, group_options, load_states
+from amp.optim.checkpoint import check_kind
 from amp.optim.engine import engine_of
 from amp.optim.masters import weight_of
 from amp.optim.state import inner_state
-from amp.torch_internals.distributed import units_of
+from amp.torch_internals.distributed import in_process_group, units_of
 from amp.torch_internals.tensors import is_sharded
 
 VERSION = 1
+
+T = TypeVar("T")
 
 Directory = str | os.PathLike[str]
 
@@ -45,6 +55,7 @@ class _Run:
         self.elsewhere = set(peers.elsewhere if isinstance(peers, OwnerPeers) else ())
         self.group = _group_of(peers)
         self.rank, self.ranks = (self.group.rank(), self.group.size()) if self.group else (0, 1)
+        self.home = peers.device if isinstance(peers, ZeroPeers) else home_of(self.names)
 
         groups = [[weight_of(p) for p in group["params"]] for group in optimizer.param_groups]
         if isinstance(peers, ZeroPeers):
@@ -55,6 +66,41 @@ class _Run:
                 "goes by the model's names. Pass a module that holds them all."
             )
         self.members = [[self.names[weight] for weight in group] for group in groups]
+
+    def from_every_rank(self, value: T) -> list[T]:
+        return from_every_rank(value, self.group, self.home)
+
+    def together(self, work: Callable[[], T]) -> T:
+        return together(work, self.group, self.home)
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Every rank waits for it, and gets its result or its error."""
+        result: Any = self.together(lambda: None if self.rank else work())
+        return self.from_every_rank(result)[0]
+
+    @contextmanager
+    def calling_torch(self) -> Iterator[dict[str, Any]]:
+        """Gives the arguments that `torch.distributed.checkpoint` needs."""
+        with warnings.catch_warnings(), sending_from(self.home, self.group):
+            # It warns whenever it runs without a process group, even if told to.
+            warnings.filterwarnings("ignore", message="torch.distributed is")
+            yield {"process_group": self.group, "no_dist": self.group is None}
+
+    def check_replicas(self, shapes: Mapping[str, Any]) -> None:
+        """Of a tensor that is not sharded, one rank's is saved for all."""
+        if self.group is None:
+            return
+        check_alike("The model", list(shapes.items()), self.group, self.home)
+        whole = {n: w for w, n in self.names.items() if not is_sharded(w) and w.is_floating_point()}
+        norms = kernels.l2norm(list(whole.values())).per_tensor.nan_to_num().tolist()
+        for name, *seen in zip(whole, *self.from_every_rank(norms), strict=True):
+            if max(seen) - min(seen) > 1e-6 * max(seen):
+                warnings.warn(
+                    f"{name} differs between the ranks, but the checkpoint keeps only one value. "
+                    "For parameters that are not replicas, save each rank's state_dict().",
+                    stacklevel=4,
+                )
+                return
 
     def buffers(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
         named = self.module.named_buffers(remove_duplicate=False)
@@ -74,14 +120,15 @@ def _group_of(peers: Any) -> dist.ProcessGroup | None:
 
 
 def save(
-    directory: Directory, module: nn.Module, optimizer: Any, scalers: Sequence[Any], extra: Any
+    directory: Directory, module: nn.Module, optimizer: Any, entries: Mapping[str, Any]
 ) -> None:
-    """`scalers` are their `state_dict`s. The save before this one goes once this one is whole."""
+    """`entries` go into the manifest. The save before this one goes once this one is whole."""
     import torch.distributed.checkpoint as dcp
 
     run = _Run(module, optimizer)
     state = module.state_dict()
     shapes = {name: tuple(v.shape) for name, v in state.items() if isinstance(v, Tensor)}
+    run.check_replicas(shapes)
     tensors = {f"model/{name}": state[name] for name in shapes}
     for name, weight in module.named_parameters(remove_duplicate=False):
         if weight in run.elsewhere:  # its owner has the master
@@ -106,27 +153,18 @@ def save(
         "shapes": shapes,
         "objects": {name: value for name, value in state.items() if name not in shapes},
         "param_groups": [{**group_options(group), "params": names} for group, names in groups],
-        "state": {n: v for share in from_every_rank(own, run.group) for n, v in share.items()},
-        "scalers": list(scalers),
+        "state": {n: v for share in run.from_every_rank(own) for n, v in share.items()},
         "rounding": None if rounding is None else rounding.tolist(),
-        "extra": extra,
+        **entries,
     }
-    packed = _pack(manifest)  # on every rank, so that all fail alike if it does not pickle
+    packed = run.together(lambda: _pack(manifest))
     if run.rank == 0:
         tensors["manifest"] = packed
 
-    earlier = from_every_rank(_saves(Path(directory)), run.group)[0]
-    number = max(earlier, default=0) + 1
-    with _quietly():
-        dcp.save(
-            {"amp": tensors},
-            checkpoint_id=Path(directory) / f"save-{number}",
-            process_group=run.group,
-            no_dist=run.group is None,
-        )
-    for old in earlier.values() if run.rank == 0 else ():
-        shutil.rmtree(old)
-    from_every_rank(None, run.group)  # no rank reads the directory while it changes
+    path = run.on_rank_zero(lambda: saves.begin(Path(directory)))
+    with run.calling_torch() as arguments:
+        dcp.save({"amp": tensors}, checkpoint_id=path, **arguments)
+    run.on_rank_zero(lambda: saves.delete_all_but(path))
 
 
 # In the manifest, for a value of the optimizer's state that is among the tensors.
@@ -137,18 +175,19 @@ def load(
     directory: Directory,
     module: nn.Module,
     optimizer: Any,
-    prepare_scalers: Callable[[list[Any]], Callable[[], None]],
+    prepare_scalers: Callable[[Mapping[str, Any]], Callable[[], None]],
 ) -> Any:
     """Read and check everything, then load it. Returns the `extra` that was saved.
 
-    `prepare_scalers` checks the scalers' states, and returns the function that loads them.
+    `prepare_scalers` checks the manifest's scalers, and returns the function that loads them.
     """
     run = _Run(module, optimizer)
-    reader = _Reader(Path(directory), run.group)
+    reader = _Reader(Path(directory), run)
     manifest = reader.manifest()
     state = module.state_dict()
-    _check_fit(manifest, state, run.members)
-    load_scalers = prepare_scalers(manifest["scalers"])
+    run.together(lambda: _check_fit(manifest, state, run.members))
+    check_kind(run.optimizer, manifest)
+    load_scalers = prepare_scalers(manifest)
 
     sources = {name: f"model/{name}" for name in manifest["shapes"]}
     for name in run.buffers(state) if run.ranks == manifest["ranks"] else ():
@@ -181,18 +220,10 @@ def _is_stored(value: Any) -> bool:
 class _Reader:
     """Reads the latest whole save into new tensors, so that a failure leaves the run as it was."""
 
-    def __init__(self, directory: Path, group: dist.ProcessGroup | None) -> None:
-        import torch.distributed.checkpoint as dcp
-
-        saves = from_every_rank(_saves(directory), group)[0]
-        whole = [number for number, path in saves.items() if (path / ".metadata").is_file()]
-        if not whole:
-            raise FileNotFoundError(
-                f"{directory} holds no finished checkpoint. Pass the directory that "
-                "amp.save_sharded was given; every rank must see the same files there."
-            )
-        self.path, self.group = saves[max(whole)], group
-        self.stored: Any = dcp.FileSystemReader(self.path).read_metadata().state_dict_metadata
+    def __init__(self, directory: Path, run: _Run) -> None:
+        self.path, self.run = run.on_rank_zero(lambda: saves.latest(directory)), run
+        metadata = run.together(lambda: saves.checked_metadata(self.path, run.rank, run.ranks))
+        self.stored: Any = metadata.state_dict_metadata
         self.wanted: dict[str, Tensor] = {}
 
     def __contains__(self, key: str) -> bool:
@@ -213,17 +244,10 @@ class _Reader:
         import torch.distributed.checkpoint as dcp
 
         wanted, self.wanted = self.wanted, {}
-        with _quietly():
-            dcp.load(
-                {"amp": wanted},
-                checkpoint_id=self.path,
-                process_group=self.group,
-                no_dist=self.group is None,
-            )
+        with self.run.calling_torch() as arguments:
+            dcp.load({"amp": wanted}, checkpoint_id=self.path, **arguments)
 
     def manifest(self) -> dict[str, Any]:
-        if "manifest" not in self:
-            raise ValueError(f"{self.path} was not written by amp.save_sharded.")
         packed = self.want("manifest")
         self.read()
         manifest = torch.load(io.BytesIO(bytes(packed.tolist())), "cpu", weights_only=False)
@@ -255,21 +279,7 @@ def _check_fit(
         )
 
 
-def _saves(directory: Path) -> dict[int, Path]:
-    """By number, finished or not."""
-    matches = (re.fullmatch(r"save-(\d+)", path.name) for path in directory.glob("save-*"))
-    return {int(match[1]): directory / match[0] for match in matches if match}
-
-
 def _pack(manifest: Mapping[str, Any]) -> Tensor:
     buffer = io.BytesIO()
     torch.save(manifest, buffer)
     return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """torch warns whenever it runs without a process group, even if told to."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="torch.distributed is")
-        yield

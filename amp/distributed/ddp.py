@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import gc
+import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,33 +22,41 @@ from amp.distributed.groups import (
     average_gradients,
     check_alike,
     from_rank,
-    in_process_group,
+    home_of,
     require_group,
 )
+from amp.distributed.tensors import own_weights
 from amp.optim.engine import Engine, Pass, engine_of, is_as_read, known, mark_read
 from amp.optim.masters import Master, master_of
 from amp.torch_internals import distributed as internals
+from amp.torch_internals.distributed import in_process_group
 from amp.torch_internals.optimizers import never_compiled
+
+_requires_grad = attrgetter("requires_grad")
 
 
 class Replicas:
     """Knows whether one DDP has averaged its gradients.
 
     DDP averages in the first backward after a forward outside `no_sync`, and in no other. A second
-    loss from the same forward is therefore averaged here, unless a subclass of DDP says that it
-    `averages_every_backward`.
+    loss from the same forward is therefore averaged here, and so is a parameter that was frozen
+    when the DDP was built, unless a subclass of DDP says that it `averages_every_backward`.
     """
 
     def __init__(self, ddp: DistributedDataParallel, params: Sequence[Tensor]) -> None:
-        self.ddp = weakref.ref(ddp)
-        self.params = [param for param in params if param.requires_grad]
+        self.ddp, self.ids = weakref.ref(ddp), frozenset(map(id, params))
+        self.params = list(filter(_requires_grad, params))
+        self.frozen = [param for param in params if not param.requires_grad]
         self.has_local_sums = False
+        self.has_plain_sums = False  # local ones, from a backward that amp did not run
+        self.is_followed = False
         self._armed = False  # DDP will average the next backward
         self._wanted = False  # the latest forward was outside no_sync
         self._was_read: list[Master] = []
-        self._reached: list[Tensor] = []  # one entry for each gradient that has arrived
+        self.reached: list[Tensor] = []  # one entry for each gradient that has arrived
+        self._groups_seen: list[int] = []
 
-        handles = [p.register_post_accumulate_grad_hook(self._reached.append) for p in self.params]
+        handles = [p.register_post_accumulate_grad_hook(self.reached.append) for p in self.params]
         weakref.finalize(ddp, _remove_all, handles)
         # Plain functions, so that the DDP can still be copied and pickled.
         ddp.register_forward_pre_hook(_before_forward)
@@ -58,17 +69,38 @@ class Replicas:
         return _replicas[ddp]
 
     def before_forward(self, ddp: DistributedDataParallel) -> None:
-        if internals.lets_ranks_leave(ddp):
+        engines = [engine for engine in known.engines.values() if engine.optimizer is not None]
+        if (groups := [len(e.optimizer.param_groups) for e in engines]) != self._groups_seen:
+            self._groups_seen = groups  # a new one may be an optimizer's first in this DDP
+            self.introduce(engines)
+        if self.is_followed and internals.lets_ranks_leave(ddp):
             raise RuntimeError(
                 "Under join(), a rank that has run out of batches stops stepping, so its masters "
                 "and loss scale would fall behind. Give every rank as many batches (as "
                 "DistributedSampler does), or use join(throw_on_early_termination=True)."
             )
+        self.catch_up()
         self._wanted = ddp.require_backward_grad_sync
-        self._armed = self._wanted or (self._armed and not self._reached)
-        self._reached.clear()
+        self._armed |= self._wanted
         if internals.may_move_gradients(ddp):
             self._was_read = list(filter(is_as_read, filter(None, map(master_of, self.params))))
+
+    def introduce(self, engines: Iterable[Engine]) -> None:
+        """To those of the `engines` that train its parameters."""
+        for engine in engines:
+            if self.ids.isdisjoint(map(id, own_weights(engine.optimizer))):
+                continue
+            if engine.peers is None:
+                engine.peers = ReplicaPeers()
+            if isinstance(engine.peers, ReplicaPeers):
+                engine.peers.follow(self)
+
+    def catch_up(self) -> None:
+        """With any backward that amp did not run."""
+        if self.reached:
+            self.has_local_sums = self.has_plain_sums = not (self._armed or self._wanted)
+            self._armed = False
+            self.reached.clear()
 
     def after_forward(self) -> None:
         # A gradient that DDP has moved to a new bucket is not one that the user has edited.
@@ -92,14 +124,15 @@ class Replicas:
 
     def after_backward(self) -> None:
         ddp = self.ddp()
-        if ddp is None or not self._reached:
+        if ddp is None or not self.reached:
             return
-        self.has_local_sums = not self.will_average
-        by_ddp = self._armed and len(set(map(id, self._reached))) == len(self._reached)
-        if not (self.has_local_sums or by_ddp or getattr(ddp, "averages_every_backward", False)):
-            average_gradients(self.params, ddp.process_group)
+        self.has_local_sums, self.has_plain_sums = not self.will_average, False
+        by_ddp = self._armed and len(set(map(id, self.reached))) == len(self.reached)
+        if not (self.has_local_sums or getattr(ddp, "averages_every_backward", False)):
+            thawed = compress(self.frozen, map(_requires_grad, self.frozen))
+            average_gradients([*(() if by_ddp else self.params), *thawed], ddp.process_group)
         self._armed = False
-        self._reached.clear()
+        self.reached.clear()
 
 
 _replicas: weakref.WeakKeyDictionary[nn.Module, Replicas] = weakref.WeakKeyDictionary()
@@ -125,9 +158,25 @@ def _remove_all(handles: Iterable[RemovableHandle]) -> None:
 class ReplicaPeers(GroupPeers):
     """For an optimizer whose parameters are in one DDP or several. It ends when they do."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.followed: list[Replicas] = []
+    followed: Sequence[Replicas] = ()
+    _seen: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {name: state[name] for name in state.keys() - {"followed", "_seen"}}
+
+    def follow(self, replicas: Replicas) -> None:
+        if replicas not in self.followed:
+            self.followed = [*(other for other in self.followed if other.ddp()), replicas]
+            self._shares, replicas.is_followed = GroupPeers._shares, True
+
+    def look_for_wrappers(self, ids: frozenset[int]) -> None:
+        """For an optimizer that `known` does not list, and whose weights have these `ids`."""
+        if (seen := (ids, list(_replicas.keyrefs()))) != self._seen:
+            self._seen = seen
+            for replicas in list(_replicas.values()):
+                if not replicas.ids.isdisjoint(ids):
+                    self.follow(replicas)
 
     @property
     def groups(self) -> Sequence[dist.ProcessGroup]:
@@ -137,12 +186,21 @@ class ReplicaPeers(GroupPeers):
             return []
         return groups if len(groups) < 2 else [require_group("DDP")]
 
-    def next_backward(self, current: Pass, continues: bool) -> tuple[bool, bool]:
-        # A backward may not reach a DDP at all, so sums count as local until it is seen to have.
-        return (
-            any(replicas.may_average for replicas in self.followed),
-            any(r.has_local_sums or not r.will_average for r in self.followed),
-        )
+    def is_averaged(self, weight: Tensor) -> bool:
+        ranks = math.prod(group.size() for group in self.groups)
+        around = (replicas.ddp() for replicas in self.followed if id(weight) in replicas.ids)
+        return any(ddp is not None and ddp.process_group.size() == ranks for ddp in around)
+
+    @property
+    def has_local_sums(self) -> bool:
+        return any(replicas.has_local_sums for replicas in self.followed)
+
+    def catch_up(self) -> None:
+        for replicas in self.followed:
+            replicas.catch_up()
+
+    def next_backward(self, current: Pass, continues: bool) -> bool:
+        return any(replicas.has_local_sums and replicas.may_average for replicas in self.followed)
 
     def after_backward(self) -> None:
         for replicas in self.followed:
@@ -171,20 +229,16 @@ def _follow(
     if masters and sync:
         # DDP sends only the half weights, which would leave each rank its own low bits.
         shapes = [(name, tuple(master.weight.shape)) for name, master in masters]
-        check_alike("The model", shapes, ddp.process_group)
+        check_alike("The model", shapes, ddp.process_group, home_of(module.parameters()))
         for _, master in masters:
             master.assign(from_rank(master.value(), ddp.process_group))
 
     params = [param for _, param in named]
-    for engine in engines:
-        if engine.optimizer is None or engine.table.ids.isdisjoint(map(id, params)):
-            continue
-        if engine.peers is None:
-            engine.peers = ReplicaPeers()
-        if isinstance(engine.peers, ReplicaPeers):
-            replicas = Replicas.of(ddp, params)
-            living = [r for r in engine.peers.followed if r.ddp() and r is not replicas]
-            engine.peers.followed = [*living, replicas]
+    ids, engines = set(map(id, params)), [e for e in engines if e.optimizer is not None]
+    owners = [*(model.parameters() for model in known.models.values())]
+    owners += (iter(own_weights(engine.optimizer)) for engine in engines)
+    if masters or any(not ids.isdisjoint(map(id, weights)) for weights in owners):
+        Replicas.of(ddp, params).introduce(engines)
 
 
 def wrappers_around(models: Sequence[nn.Module]) -> list[DistributedDataParallel]:
@@ -194,7 +248,8 @@ def wrappers_around(models: Sequence[nn.Module]) -> list[DistributedDataParallel
     place = {p: index for index, p in enumerate(p for m in models for p in m.parameters())}
 
     def search() -> list[DistributedDataParallel]:
-        wrappers = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
+        found = gc.get_referrers(*_with_subclasses(DistributedDataParallel))  # as instances are
+        wrappers = (o for o in found if issubclass(type(o), DistributedDataParallel))
         built = (ddp for ddp in wrappers if "reducer" in vars(ddp))
         return [ddp for ddp in built if any(p in place for p in ddp.parameters())]
 
@@ -202,6 +257,10 @@ def wrappers_around(models: Sequence[nn.Module]) -> list[DistributedDataParallel
         return []
     gc.collect()  # ranks would disagree about one that is garbage
     return sorted(search(), key=lambda ddp: min(place.get(p, len(place)) for p in ddp.parameters()))
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    return [kind, *chain.from_iterable(map(_with_subclasses, kind.__subclasses__()))]
 
 
 def check_dtypes_stay(

@@ -15,40 +15,16 @@ from torch import Tensor, nn
 from amp.casting import Conversion
 from amp.distributed.agreement import GroupPeers
 from amp.distributed.groups import require_group
+from amp.distributed.held import HeldGradients
+from amp.distributed.zero import is_under_zero
 from amp.kernels.formats import HALF_DTYPES
-from amp.optim.engine import Pass, StepOptions, known
+from amp.optim.engine import Pass, StepOptions
 from amp.optim.masters import MasterKind
+from amp.optim.state import wrapped_optimizers
 from amp.scaling.ledger import Ledger
 from amp.torch_internals.casting import BatchNorm
 from amp.torch_internals.distributed import Unit, units_of
 from amp.torch_internals.tensors import is_sharded
-
-
-class HeldGradients:
-    """Keeps what FSDP holds back between reductions at the scale of the next backward."""
-
-    def __init__(self, units: Sequence[Unit]) -> None:
-        self.units = units
-        self.mixes_losses = False
-        self._scale: Tensor | None = None
-        self._stamp: tuple[Any, ...] = (None, None)
-
-    def __bool__(self) -> bool:
-        return any(map(Unit.held_gradients, self.units))
-
-    def rescale(self, current: Pass) -> None:
-        stamp = current.scaler, current.generation
-        if stamp == self._stamp:
-            return
-        if self:
-            self.mixes_losses = True
-            old, new = (1.0 if scale is None else scale for scale in (self._scale, current.scale))
-            for unit in self.units:
-                for grad in unit.held_gradients():
-                    grad.copy_(grad.float() * (new / old))  # the ratio may be beyond fp16
-        elif current.scaler is self._stamp[0]:
-            self.mixes_losses = False
-        self._stamp, self._scale = stamp, current.scale
 
 
 class ShardPeers(GroupPeers):
@@ -63,14 +39,31 @@ class ShardPeers(GroupPeers):
         return self._groups
 
     def pieces(self, weight: Any) -> float:
-        placements = enumerate(weight.placements if is_sharded(weight) else ())
-        return math.prod(weight.device_mesh.size(d) for d, p in placements if not p.is_replicate())
+        return _slices(weight)
 
-    def next_backward(self, current: Pass, continues: bool) -> tuple[bool, bool]:
-        self.held.rescale(current)
-        return False, False
+    def admit(self, param: Any) -> Any:
+        return _shards_by_gathered(self.held.units).get(id(param), param)
+
+    def catch_up(self) -> None:
+        self.held.catch_up()
+        self.held.wait()
+
+    def next_backward(self, current: Pass, continues: bool) -> bool:
+        self.held.begin_pass(current)
+        return False
+
+    def after_backward(self) -> None:
+        self.held.before_use()
+        self.held.wait()
+
+    def after_pass(self, failed: bool) -> None:
+        self.held.end_pass(failed)
+
+    def forget(self, weights: list[Tensor]) -> None:
+        self.held.forget(weights)
 
     def agree(self, ledger: Ledger) -> None:
+        self.held.warn_of_loss()
         # Weights that a forward without a backward has left gathered would miss this update.
         for unit in self.held.units:
             unit.reshard()
@@ -84,6 +77,11 @@ class Sharding:
     """What `amp.initialize` has to do for the parts of its models that are sharded already."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
+        if any(map(is_under_zero, models)):
+            raise RuntimeError(
+                "This model trains under ZeRO, which takes the place of amp.initialize. Use one of "
+                "them, once."
+            )
         self.models = models
         self.units = units_of(models)
         for unit in self.units:
@@ -92,12 +90,15 @@ class Sharding:
         self._casts: list[tuple[Unit, torch.dtype]] = []
 
     def plan(
-        self, conversion: Conversion, optimizers: Sequence[Any], options: StepOptions
+        self, conversion: Conversion, optimizers: Sequence[Any], options: StepOptions, auto: bool
     ) -> Conversion:
         """Raise unless the units can do their part of `conversion`, and return the rest."""
         self.check_optimizers(optimizers)
         if not self.units:
             return conversion
+        if auto:  # the lean options were not the user's choice
+            masters: MasterKind = "full" if options.masters else None
+            options = replace(options, masters=masters, materialize_master_grads=True)
         self._plan_units(conversion.dtypes, options.masters)
         if not options.materialize_master_grads:
             warnings.warn(
@@ -147,8 +148,14 @@ class Sharding:
     def check_optimizers(self, optimizers: Sequence[Any]) -> None:
         held = {param for optimizer in optimizers for param in _params_of(optimizer)}
         for optimizer in optimizers:
-            if any(map(is_sharded, _params_of(optimizer))):
-                check_elementwise(optimizer)
+            shards = filter(is_sharded, _params_of(optimizer))
+            if shapes := [(shard.shape, _slices(shard)) for shard in shards]:
+                check_elementwise(optimizer, shapes)
+        if not _shards_by_gathered(self.units).keys().isdisjoint(map(id, held)):
+            raise ValueError(
+                "The optimizer holds the gathered copies that a sharded model shows after a "
+                "forward, and would not train their shards. Call model.reshard(), then build it."
+            )
         if not any(param.requires_grad for param in self.params) or held & self.params:
             return
         if held - {param for model in self.models for param in model.parameters()}:
@@ -157,37 +164,52 @@ class Sharding:
                 "nothing. fully_shard replaces them, so build the optimizer after it."
             )
 
-    def apply(self, optimizers: Sequence[Any]) -> None:
+    def apply(self, optimizers: Sequence[Any], casts_inputs: bool) -> None:
         """After the `optimizers` have been prepared."""
         for unit, dtype in self._casts:
-            unit.param_dtype = dtype
-        protect_sums(self.units)
+            unit.compute_in(dtype, casts_inputs)
         self.join(optimizers)
 
     def join(self, optimizers: Sequence[Any]) -> None:
         """Optimizers over the same units have to agree on the scale of what those hold back."""
-        peers = (engine.peers for engine in known.engines.values() if engine.optimizer is not None)
-        helds = (each.held for each in peers if isinstance(each, ShardPeers))
-        ours = (h for h in helds if any(p in self.params for u in h.units for p in u.params))
-        held = next(ours, None)
-        held = HeldGradients(self.units) if held is None else held
+        owners = (unit.supervisor.owner for unit in self.units if unit.supervisor is not None)
+        held = next(owners, None)
+        held = HeldGradients(self.models, self.units) if held is None else held
         for optimizer in optimizers:
-            if shards := [param for param in _params_of(optimizer) if is_sharded(param)]:
+            params = _params_of(optimizer)
+            if shards := list(filter(is_sharded, params)) or self._shards_beside(params):
                 optimizer._amp_stash.peers = ShardPeers(_groups_of(shards), held)
 
+    def _shards_beside(self, params: Sequence[Tensor]) -> list[Any]:
+        """An optimizer of only the parameters that FSDP ignores has to skip with the others."""
+        models = (set(model.parameters()) for model in self.models)
+        return [p for own in models if not own.isdisjoint(params) for p in own & self.params]
 
-def protect_sums(units: Sequence[Unit]) -> None:
-    for unit in units:
-        if unit.reduce_dtype == torch.float16:
-            unit.divide_before_adding()
 
-
-def check_elementwise(optimizer: Any) -> None:
-    if getattr(getattr(optimizer, "rule", None), "needs_whole_tensors", False):
+def check_elementwise(optimizer: Any, shapes: Sequence[tuple[torch.Size, int]]) -> None:
+    """For parameters of these shapes, each cut into so many slices."""
+    for each in (optimizer, *wrapped_optimizers(optimizer)):
+        if getattr(getattr(each, "rule", None), "needs_whole_tensors", False):
+            reason = "needs the norm of each whole tensor"
+        elif isinstance(each, torch.optim.Adafactor | torch.optim.Rprop | torch.optim.LBFGS):
+            reason = "uses ops that torch has only for whole tensors"
+        elif isinstance(each, torch.optim.Muon) and any(s[0] == 1 < n for s, n in shapes):
+            reason = "needs a matrix of one row as a whole tensor"
+        else:
+            continue
         raise TypeError(
-            f"{type(optimizer).__name__} needs the norm of each whole tensor, and here a rank "
-            "holds only a slice. Use DDP or ZeRO level 1, which keep tensors whole."
+            f"{type(each).__name__} {reason}, and here a rank holds only a slice. Use DDP or ZeRO "
+            "level 1, which keep tensors whole."
         )
+
+
+def _slices(weight: Any) -> int:
+    placements = enumerate(weight.placements if is_sharded(weight) else ())
+    return math.prod(weight.device_mesh.size(d) for d, p in placements if not p.is_replicate())
+
+
+def _shards_by_gathered(units: Sequence[Unit]) -> dict[int, Tensor]:
+    return {id(k): shard for unit in units for k, shard in unit.shards_by_gathered().items()}
 
 
 def _check_masters(name: str, shard: Tensor, dtype: torch.dtype, masters: MasterKind) -> None:

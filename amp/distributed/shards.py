@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 import torch.distributed as dist
@@ -15,19 +15,21 @@ from torch import Tensor, nn
 
 from amp.casting import Conversion
 from amp.distributed.blocks import find_batch_norms, find_blocks
-from amp.distributed.fsdp import HeldGradients, ShardPeers, protect_sums
-from amp.distributed.tensors import part, whole
+from amp.distributed.fsdp import ShardPeers
+from amp.distributed.groups import average_gradients
+from amp.distributed.held import HeldGradients
+from amp.distributed.tensors import own_weights, part, whole
 from amp.distributed.zero import (
     Layout,
     Stepping,
     ZeroModel,
     ZeroPeers,
-    own_weights,
     start_model,
     start_state,
 )
 from amp.kernels.formats import HALF_DTYPES
 from amp.optim.state import inner_state, is_elementwise
+from amp.torch_internals.apex import after_this_backward
 from amp.torch_internals.distributed import units_of, without_views
 from amp.torch_internals.tensors import is_sharded, local
 
@@ -35,7 +37,46 @@ from amp.torch_internals.tensors import is_sharded, local
 _SUCCESSOR = "amp_shard"
 
 
+class Scalars:
+    """FSDP cannot slice a zero-dim parameter, so every rank keeps and updates those.
+
+    Their true gradients are averaged after a backward. That leaves an earlier mean as it is.
+    """
+
+    def __init__(self, model: SlicedModel) -> None:
+        self.params = [param for param in model.module.parameters() if param.dim() == 0]
+        self.are_local = False
+        self._model, self._group = ref(model), model.layout.group
+        for param in self.params:
+            param.data = param.data.to(model.layout.device)
+            if param.is_floating_point():
+                trains = param.requires_grad  # a frozen one takes no hook, but keeps it
+                hook = partial(_note_gradient, ref(self))
+                param.requires_grad_().register_post_accumulate_grad_hook(hook)
+                param.requires_grad_(trains)
+
+    def note_gradient(self) -> None:
+        self.are_local = True
+        if (model := self._model()) is not None and model.syncs and not model.held.in_pass:
+            after_this_backward(self.catch_up)
+
+    def catch_up(self) -> None:
+        if self.are_local:
+            self.average()
+
+    def average(self) -> None:
+        average_gradients([param for param in self.params if param.requires_grad], self._group)
+        self.are_local = False
+
+
+def _note_gradient(scalars: ref[Scalars], param: Tensor) -> None:
+    if (living := scalars()) is not None:  # Python cannot collect a cycle through torch's hooks
+        living.note_gradient()
+
+
 class SlicePeers(ZeroPeers, ShardPeers):
+    model: SlicedModel
+
     @property
     def groups(self) -> Sequence[dist.ProcessGroup]:
         return self.with_model_group(self._groups[0])
@@ -45,14 +86,33 @@ class SlicePeers(ZeroPeers, ShardPeers):
 
     @property
     def has_local_sums(self) -> bool:
-        return bool(self.held)
+        scalars = self.model.scalars
+        return bool(self.held) or (
+            scalars.are_local and any(param.grad is not None for param in scalars.params)
+        )
 
-    def forget_gradients(self) -> None:
-        for unit in self.held.units:
-            unit.drop_held_gradients()
+    @property
+    def arrivals(self) -> int:
+        return sum(supervisor.backwards for supervisor in self.held.supervisors)
+
+    def admit(self, param: Any) -> Any:
+        return super().admit(ShardPeers.admit(self, successor(param)))
+
+    def after_pass(self, failed: bool) -> None:
+        is_first = self.held.in_pass  # it is called again for the parameters in no optimizer
+        super().after_pass(failed)
+        if is_first and self.model.syncs and not failed:
+            self.model.scalars.average()
+
+    def forget(self, weights: list[Tensor]) -> None:
+        super().forget(weights)
+        scalars = self.model.scalars
+        if scalars.are_local:  # zeros are the same on every rank
+            own = set(map(id, weights))
+            scalars.are_local = any(p.grad is not None for p in scalars.params if id(p) not in own)
 
     def whole_value(self, weight: Tensor) -> Tensor:
-        return whole(weight) if is_sharded(weight) else weight.detach().clone()
+        return self.model.whole_value(weight)
 
     def whole_states(self, optimizer: Any) -> dict[Tensor, dict[str, Any]]:
         states = inner_state(optimizer)
@@ -78,13 +138,14 @@ class SlicedModel(ZeroModel):
         for param in before.values():
             dtype = torch.float32 if param.requires_grad else param.dtype
             param.data = param.data.to(dtype).contiguous()  # FSDP takes no other layout
+        self.scalars = Scalars(self)
         self._shard()
         for name, old in before.items():
             if (new := module.get_parameter(name)) is not old:
                 vars(new).update({k: v for k, v in vars(old).items() if not k.startswith("_")})
                 setattr(old, _SUCCESSOR, new)
-        self.held = HeldGradients(units_of([module]))
-        protect_sums(self.held.units)
+        self.weights = list(module.parameters())
+        self.held = HeldGradients([module], units_of([module]))
         self._adopted: WeakSet[Any] = WeakSet()
         _models.add(self)
 
@@ -93,22 +154,21 @@ class SlicedModel(ZeroModel):
         from torch.distributed.device_mesh import DeviceMesh
 
         module, layout = self.module, self.layout
-        # FSDP cannot slice a zero-dim parameter, so every rank keeps and updates those.
-        scalars = {param for param in module.parameters() if param.dim() == 0}
-        for scalar in scalars:
-            scalar.data = scalar.data.to(layout.device)
-            if scalar.requires_grad:
-                scalar.register_hook(partial(_averaged, layout.group))
-
         offload = fsdp.OffloadPolicy()
         if layout.offload:
             offload = fsdp.CPUOffloadPolicy(pin_memory=layout.device.type != "cpu")
-        shard = partial(
-            fsdp.fully_shard,
-            mesh=DeviceMesh.from_group(layout.group, layout.device.type),
-            offload_policy=offload,
-            ignored_params=scalars,
-        )
+        mesh, scalars = DeviceMesh.from_group(layout.group, layout.device.type), self.scalars.params
+
+        def shard(unit: nn.Module, **options: Any) -> None:
+            # FSDP moves the parameters that it replaces to the device, and an optimizer may hold
+            # them for longer. So each goes back to the memory that it came with.
+            homes = {p: p.data for p in unit.parameters() if p.dim() and not is_sharded(p)}
+            fsdp.fully_shard(
+                unit, mesh=mesh, offload_policy=offload, ignored_params={*scalars}, **options
+            )
+            for param, home in homes.items():
+                param.data = home
+
         policy = fsdp.MixedPrecisionPolicy(
             layout.dtype, layout.reduce_dtype, cast_forward_inputs=False
         )
@@ -131,12 +191,20 @@ class SlicedModel(ZeroModel):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        root: Any = self.module
-        root.set_requires_gradient_sync(False)
+        before = self.syncs
+        self._set_syncs(False)
         try:
             yield
         finally:
-            root.set_requires_gradient_sync(True)
+            self._set_syncs(before)
+            self.held.mark()  # a plain backward has no other end that amp would see
+
+    def _set_syncs(self, syncs: bool) -> None:
+        root: Any = self.module
+        self.syncs = syncs
+        root.set_requires_gradient_sync(syncs)
+        # Level 2 keeps its weights, so that a further pass needs no other rank.
+        root.set_reshard_after_backward(syncs or self.layout.reshard_blocks)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -186,7 +254,7 @@ class SlicedModel(ZeroModel):
             if len(set(map(is_sharded, group["params"]))) > 1 and "foreach" in group:
                 group["foreach"] = False
         peers = SlicePeers([self.layout.group], self.held)
-        peers.join(optimizer, stepping, [self.module])
+        peers.join(optimizer, stepping, self)
         return peers
 
     def whole_value(self, weight: Tensor) -> Tensor:
@@ -212,12 +280,6 @@ def successor(param: Tensor) -> Tensor:
 
 def _carried(name: str, value: Any, shard: Tensor) -> Any:
     return part(value.to(shard.dtype) if is_elementwise(name, value, shard) else value, shard)
-
-
-def _averaged(group: dist.ProcessGroup, grad: Tensor) -> Tensor:
-    share = grad / group.size()
-    dist.all_reduce(share, group=group)
-    return share
 
 
 def _own_memory(module: nn.Module, args: Any, output: Any) -> Any:

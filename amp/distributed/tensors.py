@@ -2,12 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from amp import kernels
+from amp.distributed.groups import summed
+from amp.optim.masters import weight_of
 from amp.torch_internals.tensors import is_sharded, local
+
+
+def own_weights(optimizer: Any) -> list[Tensor]:
+    return [weight_of(param) for group in optimizer.param_groups for param in group["params"]]
+
+
+def whole_norms(tensors: Sequence[Any]) -> Tensor:
+    """The L2 norm of each. That of a DTensor takes all its ranks, in one collective per group."""
+    norms = kernels.l2norm(list(tensors)).per_tensor
+    spread: dict[Any, list[bool]] = {}
+    for index, tensor in enumerate(tensors):
+        for dim, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
+            if not placement.is_replicate():
+                group = tensor.device_mesh.get_group(dim)
+                spread.setdefault(group, [False] * len(tensors))[index] = True
+    for group, members in spread.items():
+        chosen = torch.tensor(members, device="cpu").to(norms.device, non_blocking=True)
+        norms = torch.where(chosen, summed(norms.square(), group).sqrt(), norms)
+    return norms
 
 
 def whole(value: Any) -> Any:

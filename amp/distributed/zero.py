@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from amp import casting, kernels
 from amp.distributed.agreement import GroupPeers
-from amp.distributed.groups import check_alike, take_from_rank_zero
-from amp.distributed.tensors import part
+from amp.distributed.groups import check_alike, from_every_rank, home_of, take_from_rank_zero
+from amp.distributed.tensors import own_weights, part
+from amp.kernels.apply import present
 from amp.kernels.formats import HALF_DTYPES
 from amp.optim import checkpoint
 from amp.optim.backward import ScaledBackward
@@ -60,34 +61,65 @@ class Stepping:
 class ZeroPeers(GroupPeers):
     """One optimizer under ZeRO. Its scaler counts steps, however many backward passes each has."""
 
-    def join(self, optimizer: Any, stepping: Stepping, models: Sequence[nn.Module]) -> None:
-        self.stepping, self._saw_backward = stepping, False
+    # The ids of the weights that other ranks update.
+    foreign: frozenset[int] = frozenset()
+
+    def join(self, optimizer: Any, stepping: Stepping, model: ZeroModel | None) -> None:
+        self.stepping, self.model = stepping, model
+        self._saw_backward = self._saw_other_scale = False
+        self._table: object = None
         options = StepOptions(materialize_master_grads=False, max_grad_norm=stepping.max_norm)
+        models = [] if model is None else [model.module]
         engine = prepare(optimizer, options, models, casting.disable_casts)
         engine.peers, self._optimizer = self, weakref.ref(optimizer)
         engine.observers.append(self.after_step)
+        self.device = engine.table.device if model is None else model.layout.device
+        stepping.scaler.follow(engine.table.device)
+        _everyone.add(self)
+
+    def admit(self, param: Any) -> Any:
+        if isinstance(param, Tensor) and self.model is not None:
+            check_own([weight_of(param)], self.model.weights)
+        return param
 
     def after_step(self, record: StepRecord) -> None:
         """Gradients do not outlive a step."""
         optimizer: Any = self._optimizer()
         self._saw_backward = False
         optimizer._amp_stash.drop_gradients()
-        self.forget_gradients()
+        self.forget(optimizer._amp_stash.gradients.table.weights)
+
+    def check_norm(self, weights: list[Tensor]) -> None:
+        self.check_gradients()
 
     def agree(self, ledger: Ledger) -> None:
         self.check_gradients()
+        if self.model is not None and ledger.weights is not self._table:
+            check_own(ledger.weights, self.model.weights)  # the groups may be changed by hand
+            self._table = ledger.weights
         super().agree(ledger)
 
     def backward(
         self, optimizer: Any, tensor: Tensor, scaled_grad: Tensor | None, retain_graph: bool
     ) -> None:
         """From a loss, or from a gradient that is scaled already."""
-        loss, engines = tensor if scaled_grad is None else None, [optimizer._amp_stash]
-        options = {"delay_unscale": self.leaves_scaled, "once_per_step": True}
-        with ScaledBackward(loss, self.stepping.scaler, engines, **options) as scaled:
+        self.check_backward()
+        engine, scaler = optimizer._amp_stash, self.stepping.scaler
+        others = [] if scaler.is_unit else [peers for peers in _everyone if peers is not self]
+        arrivals = [peers.arrivals for peers in others]
+        with ScaledBackward(
+            tensor if scaled_grad is None else None,
+            scaler,
+            [engine],
+            others=engine.own_strays(self.foreign),
+            delay_unscale=self.leaves_scaled,
+            once_per_step=True,
+        ) as scaled:
             start = tensor if scaled is None else scaled
             torch.autograd.backward(start, scaled_grad, retain_graph=retain_graph)
         self._saw_backward = True
+        for peers, before in zip(others, arrivals, strict=True):
+            peers._saw_other_scale |= peers.arrivals != before
 
     def across_model_ranks(self, weight: Tensor) -> int:
         """How many different tensors the model-parallel ranks hold in the place of `weight`."""
@@ -98,15 +130,32 @@ class ZeroPeers(GroupPeers):
     def with_model_group(self, group: dist.ProcessGroup) -> list[dist.ProcessGroup]:
         return [group] if self.stepping.model_group is None else [group, self.stepping.model_group]
 
+    def check_backward(self) -> None:
+        """Raise unless another pass may add to the gradients."""
+        self.catch_up()
+        if self._saw_other_scale and (grads := self._gradients()):
+            # They may have been zeroed since. One rank's part of them does not tell.
+            here = any(local(grad).any() for grad in grads)
+            if any(from_every_rank(here, self.groups[0], self.device)):
+                raise RuntimeError(
+                    "The backward of another sharded optimizer has reached this model, and left "
+                    "gradients at its own loss scale. Call zero_grad() on this one after it. For a "
+                    "joint loss, convert one module that holds both models."
+                )
+        self._saw_other_scale = False
+
+    def _gradients(self) -> list[Tensor]:
+        return present([w.grad for group in self.all_weights(self._optimizer()) for w in group])
+
     def check_gradients(self) -> None:
+        self.check_backward()
         if self.has_local_sums:
             raise RuntimeError(
-                "The latest backward ran under no_sync(), so the gradients are not averaged. Run "
-                "the last micro-batch, forward and backward, outside it."
+                "The latest backward ran under no_sync(), or its forward went round the converted "
+                "model, so the gradients are not averaged. Run the last micro-batch, forward and "
+                "backward, through that model and outside no_sync()."
             )
-        if self._saw_backward or self.takes_plain_backward:
-            return
-        if any(w.grad is not None for group in self.all_weights(self._optimizer()) for w in group):
+        if not (self._saw_backward or self.takes_plain_backward) and self._gradients():
             raise RuntimeError(
                 "These gradients did not come from this optimizer, so their scale is unknown. "
                 "Call optimizer.backward(loss) in the place of loss.backward()."
@@ -123,12 +172,12 @@ class ZeroPeers(GroupPeers):
         return False
 
     @property
-    def has_local_sums(self) -> bool:
+    def arrivals(self) -> int:
+        """A number that changes when a backward reaches the model."""
         raise NotImplementedError
 
-    def forget_gradients(self) -> None:
-        """Drop those that the optimizer itself does not see."""
-        raise NotImplementedError
+    def after_load(self) -> None:
+        """Runs once masters have been loaded."""
 
     def all_weights(self, optimizer: Any) -> list[list[Tensor]]:
         """The model's parameters by group, as they were before they were shared out."""
@@ -159,6 +208,7 @@ class ZeroPeers(GroupPeers):
         return checkpoint.add_masters(own, masters)
 
     def load_state_dict(self, optimizer: Any, saved: Mapping[str, Any]) -> None:
+        checkpoint.check_kind(optimizer, saved)
         listing = _Listing([{"params": group} for group in self.all_weights(optimizer)])
         checkpoint.check_state_shapes(listing, saved)
         keys = {weight: key for key, weight in checkpoint.saved_params(listing, saved)}
@@ -174,6 +224,10 @@ class ZeroPeers(GroupPeers):
         for weight in own_weights(optimizer):
             if keys[weight] in masters:
                 _restore_low_bits(weight, masters[keys[weight]])
+        self.after_load()
+
+
+_everyone: weakref.WeakSet[ZeroPeers] = weakref.WeakSet()
 
 
 class ZeroModel:
@@ -181,6 +235,8 @@ class ZeroModel:
 
     module: nn.Module
     layout: Layout
+    weights: list[nn.Parameter]  # as the conversion has left them
+    syncs = True  # outside `no_sync`
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -203,13 +259,29 @@ class ZeroModel:
         return nullcontext()
 
 
+def is_under_zero(module: nn.Module) -> bool:
+    """Whether a sharded optimizer trains it, or a part of it."""
+    converted = [peers.model.module for peers in _everyone if peers.model is not None]
+    return not set(converted).isdisjoint(module.modules())
+
+
+def zero_model_in(wrapper: nn.Module) -> ZeroModel | None:
+    """If this is what a conversion has returned."""
+    engine = vars(wrapper).get("engine")
+    return engine if isinstance(engine, ZeroModel) else None
+
+
 @dataclass
 class _Listing:
     param_groups: list[dict[str, Any]]
 
 
-def own_weights(optimizer: Any) -> list[Tensor]:
-    return [weight_of(param) for group in optimizer.param_groups for param in group["params"]]
+def check_own(weights: Iterable[Tensor], converted: Iterable[Tensor]) -> None:
+    if not set(map(id, converted)).issuperset(map(id, weights)):
+        raise ValueError(
+            "A parameter for the optimizer is not in the model as it was converted, so no one "
+            "would average its gradient. Convert a module that holds them all."
+        )
 
 
 def group_options(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -263,7 +335,7 @@ def plan_model(module: nn.Module, layout: Layout) -> casting.Conversion:
         raise ValueError("The model has no trainable parameter, so there is nothing to shard.")
     kernels.backend(layout.device)  # may warn, and a warning can be an error
     shapes = [(n, tuple(t.shape), t.dtype, t.requires_grad) for n, t in _named_tensors(module)]
-    check_alike("The model", shapes, layout.group)
+    check_alike("The model", shapes, layout.group, layout.device)
     return conversion
 
 
@@ -286,7 +358,7 @@ def check_state_alike(optimizer: Any, group: dist.ProcessGroup) -> None:
         for index, members in enumerate(optimizer.param_groups)
         for param in members["params"]
     ]
-    check_alike("The optimizer", entries, group)
+    check_alike("The optimizer", entries, group, home_of(own_weights(optimizer)))
 
 
 def start_model(module: nn.Module, layout: Layout) -> None:

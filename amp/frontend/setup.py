@@ -14,7 +14,6 @@ from amp import casting, kernels
 from amp.diagnostics.overflow import OverflowReporter
 from amp.distributed import ddp
 from amp.distributed.fsdp import Sharding
-from amp.distributed.groups import in_process_group
 from amp.frontend import checkpoint, late_optimizers
 from amp.kernels.formats import HALF_DTYPES
 from amp.optim import plain_backward
@@ -26,6 +25,7 @@ from amp.policy import DESCRIPTIONS, Policy, PolicyError, checked_flag, defaults
 from amp.scaling import DEFAULT_CEILING, DynamicScale, LossScaler, readback
 from amp.scaling.schedule import checked_count
 from amp.state import Handle, _amp_state
+from amp.torch_internals.distributed import is_rank_zero
 
 Models = TypeVar("Models", bound=nn.Module | Sequence[nn.Module])
 Optimizers = TypeVar("Optimizers")
@@ -112,7 +112,7 @@ def initialize(
         cast_elsewhere=sharding.params,
         half_dtype=policy.half_dtype,
     )
-    conversion = sharding.plan(conversion, optimizer_list, policy.step_options)
+    conversion = sharding.plan(conversion, optimizer_list, policy.step_options, policy.is_auto)
     ddp.check_dtypes_stay(wrappers, conversion.dtypes)
     scalers = _scalers(policy, num_losses, min_loss_scale, max_loss_scale)
     if _amp_state.early_state is not None:
@@ -135,7 +135,7 @@ def initialize(
             known.add_model(model, policy)
         for optimizer in optimizer_list:
             _prepare(optimizer, policy, model_list, verbosity)
-        sharding.apply(optimizer_list)
+        sharding.apply(optimizer_list, policy.cast_model_inputs)
         for wrapper in wrappers:
             ddp.follow(wrapper, optimizer_list)
     ddp.watch.start()
@@ -145,7 +145,7 @@ def initialize(
     _amp_state.opt_properties, _amp_state.loss_scalers = policy, scalers
     _amp_state.early_state, _amp_state.verbosity = None, verbosity
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
-    if verbosity and _is_rank_zero():
+    if verbosity and is_rank_zero():
         print(_summary(policy))
     return result
 
@@ -166,7 +166,7 @@ def prepare_optimizer(optimizer: Optimizers, model: nn.Module) -> Optimizers:
     if not models or _amp_state.opt_properties is None:
         raise RuntimeError(
             "This model has not been through amp.initialize. Call that first, or pass it the "
-            "optimizer too."
+            "optimizer too. After amp.convert_to_zero, use optimizer.add_param_group."
         )
     (inner,), policy = _checked_optimizers([optimizer]), known.policy_of(models[0])
     held = (weight_of(param) for group in inner.param_groups for param in group["params"])
@@ -337,10 +337,6 @@ def _switch_casts(policy: Policy, devices: set[torch.device], verbosity: int) ->
         device_types={device.type for device in devices if device.type != "meta"} or {"cpu"},
         verbose=verbosity > 1,
     )
-
-
-def _is_rank_zero() -> bool:
-    return not in_process_group() or torch.distributed.get_rank() == 0
 
 
 def _summary(policy: Policy) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +12,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from amp.distributed import checkpoint
-from amp.distributed.zero import ZeroModel, ZeroPeers
-from amp.frontend.checkpoint import StateError, load_into
+from amp.distributed.zero import ZeroPeers, zero_model_in
+from amp.frontend.checkpoint import StateError, load_into, metadata_of
 from amp.optim.engine import engine_of
 from amp.scaling import LossScaler
 from amp.state import _amp_state
@@ -28,7 +30,8 @@ def save_sharded(
     """
     optimizer, scalers = _unwrapped(optimizer)
     states = [scaler.state_dict() for scaler in scalers]
-    checkpoint.save(directory, _bare(model), optimizer, states, extra)
+    entries = {"scalers": states, "unscaled": metadata_of(scalers)["unscaled"], "extra": extra}
+    checkpoint.save(directory, _bare(model), optimizer, entries)
 
 
 def load_sharded(directory: checkpoint.Directory, model: nn.Module, optimizer: Any) -> Any:
@@ -45,7 +48,7 @@ def _bare(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     model = compiled_module(model)
-    if isinstance(engine := vars(model).get("engine"), ZeroModel):
+    if (engine := zero_model_in(model)) is not None:
         return _bare(engine.module)
     return _bare(model.module) if isinstance(model, DistributedDataParallel) else model
 
@@ -58,15 +61,27 @@ def _unwrapped(optimizer: Any) -> tuple[Any, Sequence[LossScaler]]:
         return optimizer, []
     if isinstance(engine.peers, ZeroPeers):
         return engine.optimizer, [engine.peers.stepping.scaler]
+    # The optimizers of ColossalAI and of apex.fp16_utils bring their own.
+    own = getattr(optimizer, "_loss_scaler", None) or getattr(optimizer, "loss_scaler", None)
+    if isinstance(own, LossScaler | list):
+        return engine.optimizer, own if isinstance(own, list) else [own]
     return engine.optimizer, _amp_state.loss_scalers
 
 
-def _loader(scalers: Sequence[LossScaler], states: list[Any]) -> Callable[[], None]:
-    if not scalers:
-        return lambda: None
+def _loader(scalers: Sequence[LossScaler], manifest: Mapping[str, Any]) -> Callable[[], None]:
+    """Whatever raises or warns does so here, on copies."""
+    states = manifest["scalers"] if scalers else []
     if states and len(states) != len(scalers):
         raise StateError(
             f"The checkpoint holds {len(states)} loss scaler(s), and this run has {len(scalers)}. "
             f"Pass num_losses={len(states)} to amp.initialize; nothing was loaded."
         )
-    return partial(load_into, scalers, {f"loss_scaler{i}": state for i, state in enumerate(states)})
+    saved = OrderedDict((f"loss_scaler{index}", state) for index, state in enumerate(states))
+    vars(saved)["_metadata"] = {"unscaled": manifest.get("unscaled")}
+    load_into(copies := copy.deepcopy(scalers), saved)
+
+    def load() -> None:
+        for scaler, loaded in zip(scalers, copies, strict=True):
+            scaler.load_state_dict(loaded.state_dict())
+
+    return load

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from amp.distributed.owners import OwnerPeers
 from amp.optim.backward import ScaledBackward
 from amp.optim.engine import Engine, engine_of
 from amp.scaling import LossScaler
@@ -69,6 +70,8 @@ def scale_loss(
 def master_params(optimizer: Any) -> Iterator[Tensor]:
     """The parameters that `optimizer` updates, with true gradients. Clip through these."""
     if (engine := engine_of(optimizer)) is not None:
+        if isinstance(engine.peers, OwnerPeers) and engine.awaits_step:
+            engine.peers.warn_of_share()
         engine.expose()
     return chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))
 

@@ -106,7 +106,10 @@ class ScaledBackward:
 
     def _close(self, *_: object) -> None:
         for gradients in self.named + self.others:
-            gradients.abandon()  # if it has not ended
+            if failed := gradients.phase is Phase.IN_BACKWARD:
+                gradients.abandon()
+            if gradients.peers is not None:
+                gradients.peers.after_pass(failed)
         for gradients, outer in self.borrowed:
             gradients.begin(outer.again())
         self._watch = None

@@ -32,6 +32,7 @@ from amp.optim.table import ParamTable, adopt
 from amp.scaling import LossScaler
 from amp.scaling.ledger import StepRecord
 from amp.scaling.statistics import StatisticsGuard
+from amp.torch_internals.distributed import in_process_group
 from amp.torch_internals.optimizers import has_step_hooks
 
 # What the other packages may use of the modules behind the engine.
@@ -259,6 +260,10 @@ class Engine(ApexNames):
             scale = torch.full([], divisor, dtype=torch.float32, device=device)
             gradients.current.scale = None if divisor == 1 else scale
 
+    def own_strays(self, but: frozenset[int]) -> list[Gradients]:
+        """The `others` of a pass: its models' parameters that it lacks, `but` for these ids."""
+        return self.strays.find(self, self.models, [self.table.ids, but])
+
     def expose(self) -> None:
         """Give the optimizer's parameters true gradients, and the masters their current values."""
         gradients = self.refresh()
@@ -468,9 +473,8 @@ class Engine(ApexNames):
             return None
         device = self.gradients.table.device
         if self.rounding is None:
-            together = torch.distributed.is_available() and torch.distributed.is_initialized()
             self.rounding = torch.zeros(2, dtype=torch.int64, device=device)
-            self.rounding[0].fill_(0 if together else torch.initial_seed() % 2**63)
+            self.rounding[0].fill_(0 if in_process_group() else torch.initial_seed() % 2**63)
         self.rounding = self.rounding.to(device)
         return self.rounding
 

@@ -56,6 +56,7 @@ class Pass:
     earlier: list[Any] | None = None  # each row's `.grad` from before, unless none had any
     stamp: Stamp | None = None  # of a pile, as its last pass has left it
     earlier_odd: Collection[int] = ()
+    gave_back: bool = False  # the earlier sums are in `.grad`, and go with it if the pass fails
 
     def again(self) -> Pass:
         """For a bystander that rejoins the block."""
@@ -69,15 +70,33 @@ class Peers:
     that the overflow flags and the norm can travel in one collective.
     """
 
-    def next_backward(self, current: Pass, continues: bool) -> tuple[bool, bool]:
-        """Whether it may average what `.grad` holds, and whether sums may be local after it.
+    keeps_pile = False  # it holds sums that are not averaged yet, so nothing may unscale it
+
+    def admit(self, param: Any) -> Any:
+        """What a new group is to hold for `param`. It may raise, and nothing has changed then."""
+        return param
+
+    def catch_up(self) -> None:
+        """Runs before amp looks at the gradients."""
+
+    def next_backward(self, current: Pass, continues: bool) -> bool:
+        """Whether it may average local sums from earlier passes, which must then be in `.grad`.
 
         It `continues` if it adds to gradients that were left scaled.
         """
-        return False, False
+        return False
 
     def after_backward(self) -> None:
         """Runs while the gradients are still scaled."""
+
+    def after_pass(self, failed: bool) -> None:
+        """Runs once they are as the user will see them."""
+
+    def after_exposure(self) -> None:
+        """Runs when the masters' gradients have become tensors that the user can change."""
+
+    def forget(self, weights: list[Tensor]) -> None:
+        """`zero_grad` has cleared the gradients of these."""
 
     def check_norm(self, weights: list[Tensor]) -> None:
         """Raise if `agree` cannot give the true norm, which the user has asked for."""
@@ -102,7 +121,6 @@ class Gradients:
         self.was_shown = False  # their norm, to the user
         self.clip: PendingClip | None = None
         self._edits = Edits()
-        self._unreduced = False  # holds sums from under DDP's no_sync
         self._unflagged = False  # holds sums whose overflow would not have set the step's flag
         self._wide = WideGradients()
         self._own_rows()
@@ -140,6 +158,9 @@ class Gradients:
         return False
 
     def begin(self, current: Pass) -> None:
+        if self.peers is not None:
+            self.peers.catch_up()
+            self.was_shown = False  # what this pass finds, the other ranks have yet to hear
         if self.clip is not None:
             self.clip_now()
         pile = self.current if self.phase is Phase.SCALED else None
@@ -158,11 +179,8 @@ class Gradients:
         self.phase, self.saw_block = Phase.IN_BACKWARD, True
         if current.earlier is not None:
             self.table.rows.clear(self._set_aside)
-        if self.peers is not None:
-            reduces, holds_back = self.peers.next_backward(current, pile is not None)
-            if reduces and self._unreduced:
-                self._hand_back(masters_too=True)
-            self._unreduced = holds_back or (self._unreduced and not reduces)
+        if self.peers is not None and self.peers.next_backward(current, pile is not None):
+            self._hand_back(masters_too=True)
 
     def _look_at_earlier(self, current: Pass) -> None:
         grads, absent, current.earlier_odd = self.table.rows.gradients()
@@ -207,7 +225,8 @@ class Gradients:
             self.sums.expose([])
             totals[: table.mastered] = self.sums.column([])
             self.sums.drop(set(range(table.mastered)).difference(current.taken))
-        for row, total in enumerate(totals[: self._set_aside]):
+        current.gave_back = bool(present(totals))
+        for row, total in enumerate(totals[: self._set_aside]) if current.gave_back else ():
             if total is not None and row not in current.taken:
                 weight, scale = table.weights[row], current.scale
                 scaled = total if scale is None else total * scale.to(total.device)
@@ -325,6 +344,7 @@ class Gradients:
             return
         in_place = (self.current.earlier or [])[self._set_aside :]
         self.is_spoiled |= self.current.before is Phase.SCALED or bool(present(in_place))
+        self.is_spoiled |= self.current.gave_back
         if self.current.before is Phase.SCALED:
             self.leave_scaled()
             return
@@ -354,7 +374,7 @@ class Gradients:
 
     def flush(self) -> None:
         """Unscale a pile, and owe its scaler the outcome."""
-        if self.phase is Phase.SCALED:
+        if self.phase is Phase.SCALED and not (self.peers and self.peers.keeps_pile):
             self._notice_changes(in_pile=True)
             self.current.before = Phase.SCALED
             self.end_alone()
@@ -424,6 +444,8 @@ class Gradients:
             running = self.phase is Phase.IN_BACKWARD
             halves = self.current.earlier if running else self.table.rows.gradients()[0]
             self.sums.expose(halves or [])
+            if self.peers is not None:
+                self.peers.after_exposure()
 
     def reachable(self) -> list[Any]:
         """The true gradients that are tensors which the user may hold."""
@@ -454,12 +476,14 @@ class Gradients:
 
     def settle(self) -> None:
         """Leave every gradient true."""
+        if self.peers is not None:
+            self.peers.catch_up()
         if self.phase is Phase.SCALED or self.sharers:
             for gradients in (self, *self.sharers):
                 gradients.flush()
         if self.clip is not None and not self.clip.stamp.holds_for(self.reachable()):
             self.clip_now()
-        self._notice_changes()
+        self._notice_changes(in_pile=self.phase is Phase.SCALED)  # one that the peers keep
 
     def measure(self) -> tuple[list[Any], bool]:
         """Check and sum up what the user could reach. Returns all, and whether any is sparse."""
@@ -533,10 +557,12 @@ class Gradients:
             zero_each(within(UNWATCHED(), list, map(Tensor.detach, grads)))
         rows.mark_read(Tensor, Gradient, False)
         self._wide_sums.clear()
-        self._unreduced = self._unflagged = self.is_spoiled = False
+        self._unflagged = self.is_spoiled = False
         if self.clip is not None:
             self.clip.watch(False)
             self.clip = None
+        if self.peers is not None:
+            self.peers.forget(self.table.weights)
         if self.phase is Phase.IN_BACKWARD:
             self.current.earlier, self.current.before = None, Phase.EMPTY
         elif self.phase is not Phase.UPDATING:

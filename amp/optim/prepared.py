@@ -76,6 +76,11 @@ class Prepared:
         given = param_group.get("params") if isinstance(param_group, dict) else None
         if given is not None and not isinstance(given, torch.Tensor | set):
             param_group["params"] = given = list(given)
+        if (peers := self._amp_stash.peers) is not None and isinstance(given, list | torch.Tensor):
+            param_group["params"] = given = [
+                (entry[0], peers.admit(entry[1])) if type(entry) is tuple else peers.admit(entry)
+                for entry in (given if isinstance(given, list) else [given])
+            ]
         groups = self._amp_stash.optimizer.param_groups
         for entry in [given] if isinstance(given, torch.Tensor) else given or ():
             # torch would miss it: the groups hold the masters, not these weights.

@@ -128,7 +128,7 @@ def test_info(command_line, monkeypatch):
 # Two weights, a and b, start at 1 on rank 0, and a step takes off a quarter of the gradient.
 # Rank r's input is r + 1, so one backward through a weight gives it the mean gradient 1.5.
 TWO_RANKS = """
-    import copy, json, sys, warnings
+    import copy, gc, json, sys, warnings
     import torch, torch.distributed as dist
     from torch import nn
     from torch.utils.checkpoint import checkpoint
@@ -139,6 +139,8 @@ TWO_RANKS = """
 
     warnings.simplefilter("error")
     dist.init_process_group("gloo")
+    torch.optim.SGD([torch.ones(1)])  # imports most of torch
+    gc.freeze()  # or each of the many calls of initialize would search all that for a DDP
     rank = dist.get_rank()
     x = torch.tensor([rank + 1.0])
 
@@ -159,6 +161,7 @@ TWO_RANKS = """
             return sum(checkpoint(Net.forward, self, x, n, use_reentrant=True) for n in "aba")
 
     def start(level, kind=Net):
+        amp.reset()
         net = kind()
         optimizer = torch.optim.SGD(net.parameters(), lr=0.25)
         return amp.initialize(net, optimizer, opt_level=level, max_loss_scale=128, verbosity=0)

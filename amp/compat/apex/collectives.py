@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from amp.optim.engine import known
+from amp.optim.masters import master_of
 
 __all__ = ["Reducer", "flat_dist_call", "flatten", "unflatten"]
 
@@ -60,7 +61,10 @@ def flat_dist_call(
 def _masters_behind(weights: Sequence[Tensor]) -> list[Tensor]:
     """Equal weights need equal masters. By address, since scripts pass `param.data`."""
     engines = [engine for engine in list(known.engines.values()) if engine.optimizer is not None]
-    masters = [master for engine in engines for master in engine.table.master_at.values()]
+    models = [*known.models.values(), *known.named_models.values()]
+    params = [*weights, *(param for model in models for param in model.parameters())]
+    params += (weight for engine in engines for weight in engine.table.weights)
+    masters = list(filter(None, map(master_of, params)))
     by_address = {master.weight.data_ptr(): master for master in masters}
     found = [by_address.get(weight.data_ptr()) for weight in weights]
     # Not every back end takes int16, so a compact master's remainder travels as bits.

@@ -11,6 +11,7 @@ import warnings
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from amp.torch_internals.apex import after_this_backward
 
 __all__ = ["DistributedDataParallel"]
 
+_requires_grad = attrgetter("requires_grad")
 _TorchDDP = nn.parallel.DistributedDataParallel
 # Apex leaves buffers alone. torch 2.13 renamed the option.
 _SYNC_BUFFERS = next(
@@ -128,13 +130,23 @@ class DistributedDataParallel(_TorchDDP):
         self._backward = _Backward()
         self._first = None if self.delay_allreduce else _FirstIteration()
         self._buckets_wait = False
-        self._trained = [param for param in self.module.parameters() if param.requires_grad]
-        reference = weakref.ref(self)  # Python cannot collect a cycle through torch's hooks
-        self.register_comm_hook(reference, _send_bucket)
-        for index, param in enumerate(self._trained):
-            param.register_post_accumulate_grad_hook(partial(_note_gradient, reference, index))
+        self._trained: list[nn.Parameter] = []
+        self._frozen = list(self.module.parameters())
+        # Python cannot collect a cycle through torch's hooks.
+        self.register_comm_hook(weakref.ref(self), _send_bucket)
+        self._watch_trainable()
+
+    def _watch_trainable(self) -> None:
+        for param in filter(_requires_grad, self._frozen):
+            hook = partial(_note_gradient, weakref.ref(self), len(self._trained))
+            param.register_post_accumulate_grad_hook(hook)
+            self._trained.append(param)
+        self._frozen = [param for param in self._frozen if not param.requires_grad]
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if any(map(_requires_grad, self._frozen)):  # torch's buckets have no room for it
+            self._watch_trainable()
+            self._first, self.delay_allreduce = None, True
         sends = torch.is_grad_enabled() and self.require_backward_grad_sync
         if self._first is not None and sends:
             self._follow_first_iteration(self._first)

@@ -14,6 +14,7 @@ from amp.compat.apex.scaler import LossScaler
 from amp.compat.apex.wrapper import ScalingWrapper, Wrapper
 from amp.scaling.schedule import checked_count
 from amp.state import Handle, _amp_state
+from amp.torch_internals.distributed import is_rank_zero
 
 __all__ = ["AmpHandle", "NoOpHandle", "OptimWrapper", "init", "maybe_print"]
 
@@ -42,11 +43,7 @@ def init(
 
 
 def maybe_print(msg: str, rank0: bool = False) -> None:
-    distributed = torch.distributed
-    elsewhere = (
-        distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
-    )
-    if _amp_state.verbosity > 0 and not (rank0 and elsewhere):
+    if _amp_state.verbosity > 0 and (is_rank_zero() or not rank0):
         print(msg)
 
 

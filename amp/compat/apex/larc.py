@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from amp import kernels
 from amp.compat.apex.wrapper import Wrapper
+from amp.distributed.tensors import whole_norms
 from amp.optim.engine import engine_of
+from amp.torch_internals.tensors import local
 
 __all__ = ["LARC"]
 
@@ -44,8 +45,8 @@ class LARC(Wrapper):
     def _adapt_gradients(self, group: dict[str, Any]) -> None:
         params = [param for param in group["params"] if param.grad is not None]
         decay = group.get("weight_decay", 0)
-        weights = kernels.l2norm(params).per_tensor
-        grads = kernels.l2norm([param.grad for param in params]).per_tensor
+        norms = whole_norms([*params, *(param.grad for param in params)])
+        weights, grads = norms.view(2, len(params))
         rates = self.trust_coefficient * weights / (grads + decay * weights + self.eps)
         if self.clip:
             rates = (rates / group["lr"]).clamp(max=1)
@@ -53,6 +54,8 @@ class LARC(Wrapper):
         adapts = (weights != 0) & (grads != 0)
         rates, decays = rates.where(adapts, 1).float(), adapts * float(decay)
         for param, rate, own_decay in zip(params, rates, decays, strict=True):
+            # Uncounted, or ZeRO 1 would take it for clipping by the norm of one rank's share.
+            grad = param.grad if param.grad.is_sparse else local(param.grad).data
             if decay:
-                param.grad.addcmul_(param, own_decay.to(param.device))
-            param.grad.mul_(rate.to(param.device))
+                grad.addcmul_(local(param), own_decay.to(param.device))
+            grad.mul_(rate.to(param.device))

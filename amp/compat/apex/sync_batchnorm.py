@@ -44,11 +44,12 @@ def convert_syncbn_model(
     module: nn.Module, process_group: Any = None, channel_last: bool = False
 ) -> nn.Module:
     """Replace each batch norm by a SyncBatchNorm with the same parameters and statistics."""
+    fused = {name for name, layer in module.named_modules() if getattr(layer, "fuse_relu", False)}
     converted = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
-    for layer in converted.modules():
+    for name, layer in converted.named_modules():
         if isinstance(layer, nn.SyncBatchNorm):
             layer.__class__ = SyncBatchNorm
-            vars(layer)["channel_last"] = channel_last
+            vars(layer).update(channel_last=channel_last, fuse_relu=name in fused)
     return converted
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from amp.compat.colossal.config import ConfigError
 from amp.compat.colossal.parallel import ParallelMode, check_group, resolve_group
-from amp.distributed.agreement import GroupPeers
+from amp.distributed.ddp import ReplicaPeers
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Layout:
         return [group for group in parts if group is not None]
 
 
-class LayoutPeers(GroupPeers):
+class LayoutPeers(ReplicaPeers):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self._layout = layout

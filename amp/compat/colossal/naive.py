@@ -13,15 +13,21 @@ from amp import casting, kernels
 from amp.casting.hooks import CastInputs
 from amp.compat.colossal.config import checked_flag
 from amp.compat.colossal.parallel import ParallelMode, check_group, resolve_group
+from amp.distributed import ddp
+from amp.distributed.groups import average_values
 from amp.optim.model_hooks import keeping_masters
+from amp.torch_internals.distributed import running_ddp
 
 
 class NaiveAMPModel(nn.Module):
     """Converts `model` in place, norm layers and buffers included, and holds it as `.model`.
 
     With `sync_buffer`, floating-point buffers are averaged over the group `parallel_mode` before
-    each training forward and the first one after `eval()`. Gradients are not reduced.
+    each training forward and the first one after `eval()`, unless the forward before it ran under
+    `no_sync`. Gradients are not reduced.
     """
+
+    _buffers_may_differ = _ranks_are_in_step = True
 
     def __init__(
         self,
@@ -41,37 +47,38 @@ class NaiveAMPModel(nn.Module):
             conversion.apply()
         self.model = model
         self.training = model.training
-        self._buffers_may_differ = True
+        ddp.watch.start()  # DDP sends the half weights, and the masters have to follow
         casting.ensure_repairs(torch.float16, {param.device.type for param in conversion.dtypes})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        ddp.watch.start()
 
     def train(self, mode: bool = True) -> NaiveAMPModel:
         self._buffers_may_differ = True
+        self._ranks_are_in_step |= mode != self.training
         return super().train(mode)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.sync_buffer and (self.training or self._buffers_may_differ):
-            self._average_buffers()
-            self._buffers_may_differ = False
+        wrapper = running_ddp()
+        self._sync_buffers(syncs=wrapper is None or wrapper.require_backward_grad_sync)
         args, kwargs = casting.cast_floats((args, kwargs), torch.float16, only=torch.float32)
         output = self.model(*args, **kwargs)
         if self.output_to_fp32:
             return casting.cast_floats(output, torch.float32, only=torch.float16)
         return output
 
-    def _average_buffers(self) -> None:
-        group = resolve_group(self.parallel_mode)
-        if group is None:
-            return
-        # Through .data: the backward of an earlier micro-batch may have saved these tensors.
-        buffers = [buffer.data for buffer in self.model.buffers() if buffer.is_floating_point()]
-        if not buffers:
-            return
-        # In fp32: a sum over ranks overflows fp16 long before the mean does.
-        flat = torch.cat([buffer.reshape(-1).to(buffers[0].device) for buffer in buffers]).float()
-        dist.all_reduce(flat, group=group)
-        flat /= dist.get_world_size(group)
-        for buffer, mean in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
-            buffer.copy_(mean.view(buffer.shape))
+    def _sync_buffers(self, syncs: bool) -> None:
+        """Ranks may differ in how many passes they run under `no_sync`, so only the first sends."""
+        is_due = self.sync_buffer and (self.training or self._buffers_may_differ)
+        if is_due and self._ranks_are_in_step:
+            if (group := resolve_group(self.parallel_mode)) is not None:
+                # Through .data: the backward of an earlier micro-batch may have saved these.
+                buffers = [b.data for b in self.model.buffers() if b.is_floating_point()]
+                average_values(buffers, group)
+            self._buffers_may_differ = False
+        self._buffers_may_differ |= self.training
+        self._ranks_are_in_step = syncs
 
 
 def plan_half(model: nn.Module) -> casting.Conversion:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from amp.distributed.groups import in_process_group
+from amp.torch_internals.distributed import in_process_group
 
 
 class ParallelMode(Enum):

@@ -120,6 +120,7 @@ class ScaledOptimizer(OptimizerWrapper):
     def _claim(self) -> Engine:
         """The first call after a step fixes the scale that the next one divides by."""
         self._engine.peers = self._peers if self._peers.groups else None
+        self._peers.look_for_wrappers(self._engine.table.ids)
         self._engine.adopt_scaled(self._loss_scaler)
         return self._engine
 

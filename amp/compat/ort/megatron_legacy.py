@@ -15,7 +15,7 @@ from amp import kernels
 from amp.compat.ort.gradients import any_not_finite, grads_of, shrink
 from amp.compat.ort.modifier import FP16OptimizerModifier
 from amp.compat.ort.tensor_parallel import TensorParallel, is_split, spanning
-from amp.distributed.groups import in_process_group
+from amp.torch_internals.distributed import in_process_group
 
 
 class LegacyMegatronLMModifier(FP16OptimizerModifier):

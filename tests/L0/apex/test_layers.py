@@ -81,6 +81,12 @@ def test_sync_batch_norm_with_channels_last_a_residual_and_relu(apex, device):
     torch.testing.assert_close(layer.running_mean, mean / 10)
 
 
+def test_conversion_keeps_a_fused_relu(apex):
+    layer = apex.parallel.SyncBatchNorm(3, fuse_relu=True)
+    model = apex.parallel.convert_syncbn_model(nn.Sequential(layer))
+    assert model(torch.randn(8, 3)).min() == 0
+
+
 def test_conversion_keeps_parameters_and_o2_keeps_them_fp32(apex, device):
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.InstanceNorm2d(4))
     model.to(device, memory_format=torch.channels_last)

@@ -1,9 +1,11 @@
 """A test that takes `ranks` runs, whole, in each of that many processes.
 
-Starting them is what costs, so they serve one test after another until one fails.
+Starting them is what costs, so they serve one test after another until one fails. With a
+`device` that is a GPU they use NCCL, and are no more than there are GPUs.
 """
 
 import pytest
+import torch
 
 from tests.L1.distributed.pool import Pool
 
@@ -23,13 +25,16 @@ def pytest_pyfunc_call(pyfuncitem):
     if "ranks" not in names:
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in names}
-    size = arguments["ranks"]
-    pool = _pools.pop(size, None) or Pool(size)
+    kind = arguments["ranks"], "gloo"
+    if arguments.get("device") == torch.device("cuda"):
+        arguments["ranks"] = min(arguments["ranks"], torch.cuda.device_count())
+        kind = arguments["ranks"], "nccl"
+    pool = _pools.pop(kind, None) or Pool(*kind)
     errors = pool.run(f"tests.L1.distributed.{pyfuncitem.path.stem}", function.__name__, arguments)
     if errors:
         pool.close()
         pytest.fail("\n".join(errors), pytrace=False)
-    _pools[size] = pool
+    _pools[kind] = pool
     return True
 
 

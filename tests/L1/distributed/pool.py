@@ -1,5 +1,6 @@
-"""Real processes in a gloo group over loopback, which run the functions that they are sent."""
+"""Real processes in a group over loopback, which run the functions that they are sent."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -14,19 +15,24 @@ import torch
 import torch.distributed as dist
 
 import amp
+from tests.L1.distributed import like_nccl
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 PATIENCE = 240
+# Importing these is most of what a rank costs, so it is done once, and the ranks are forked.
+HEAVY = ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
 
 
 class Pool:
-    def __init__(self, size):
-        context = multiprocessing.get_context("spawn")
+    def __init__(self, size, backend="gloo"):
+        may_fork = sys.platform == "linux" and not torch.cuda.is_available()
+        context = multiprocessing.get_context("forkserver" if may_fork else "spawn")
+        context.set_forkserver_preload([*HEAVY, "amp"])
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = rank, size, self.folder.name, theirs
+            arguments = backend, rank, size, self.folder.name, theirs
             self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             theirs.close()
@@ -54,11 +60,13 @@ class Pool:
         self.folder.cleanup()
 
 
-def _serve(rank, size, folder, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+def _serve(backend, rank, size, folder, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     timeout = timedelta(seconds=2 * PATIENCE)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, size, rank)
+    dist.init_process_group(backend, f"file://{folder}/store", timeout, size, rank)
+    torch.cuda.set_device(rank) if backend == "nccl" else like_nccl.install()
+    gc.freeze()  # amp.initialize searches the collector's objects for a DDP
     while True:
         module, name, arguments = pipe.recv()
         try:

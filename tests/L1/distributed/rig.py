@@ -145,6 +145,30 @@ def snapshot(model, optimizer):
     return values(model), copy.deepcopy(optimizer.state_dict()["state"])
 
 
+class Line(nn.Linear):
+    """w * x + b, from 1 and 1. On `rank_input()` w has the mean gradient 1.5, and b has 1."""
+
+    def __init__(self):
+        super().__init__(1, 1)
+        nn.init.ones_(self.weight), nn.init.ones_(self.bias)
+
+    def forward(self, x):
+        return super().forward(x).float().sum()
+
+
+def rank_input():
+    return torch.tensor([dist.get_rank() + 1.0])
+
+
+def plain_sgd(model):
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1)
+
+
+def numbers(model):
+    """Of a model whose parameters have one element each."""
+    return [value.item() for value in values(model).values()]
+
+
 class Probe(nn.Module):
     """Its gradient is its input."""
 

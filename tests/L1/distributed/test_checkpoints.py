@@ -1,4 +1,5 @@
 import os
+import shutil
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import amp
 from tests.L1.distributed import rig
+from tests.L1.distributed.doors import Run
 from tests.L1.distributed.pool import Pool
 from tests.L1.distributed.test_fully_shard import sharded
 
@@ -18,6 +20,7 @@ ENGINES = [1, 2, 3, "offload", "ddp", "fsdp"]
 
 def build(engine, seed=None):
     """The model, its optimizer, and a function that runs steps."""
+    amp.reset()
     if engine not in ("ddp", "fsdp", "alone"):
         model = rig.net(seed, scalar=engine != 2)
         model, optimizer = rig.to_zero(engine, model, rig.adam(model), growth_interval=2)
@@ -185,3 +188,110 @@ def test_a_checkpoint_that_does_not_fit_loads_nothing(saved, tmp_path):
     with pytest.raises(ValueError, match="format version 2"):
         amp.load_sharded(tmp_path, model, rig.adam(model))
     rig.assert_same(rig.values(model), rig.values(rig.net(7)))
+
+
+def line():
+    return Run("zero 2", rig.Line(), rig.plain_sgd)
+
+
+def test_a_run_keeps_its_scale_when_the_checkpoint_had_none(ranks, tmp_path):
+    model = rig.Line()
+    model, optimizer = amp.convert_to_zero(model, rig.plain_sgd(model), 3)
+    amp.save_sharded(tmp_path, model, optimizer)
+    run = line()
+    amp.load_sharded(tmp_path, run.model, run.optimizer)
+    assert run.optimizer.loss_scale == 4
+    run.optimizer.load_state_dict(optimizer.state_dict())
+    assert run.optimizer.loss_scale == 4
+
+
+def test_a_run_without_a_scale_stays_so(ranks, tmp_path):
+    run, model = line(), rig.Line()
+    amp.save_sharded(tmp_path, run.model, run.optimizer)
+    model, optimizer = amp.convert_to_zero(model, rig.plain_sgd(model), 3)
+    amp.load_sharded(tmp_path, model, optimizer)
+    assert optimizer.loss_scale == 1
+
+
+def test_another_optimizers_checkpoint_loads_nothing(ranks, tmp_path):
+    run, other = line(), Run("zero 1", rig.Line(), rig.adam)
+    run.train(run.model(rig.rank_input()))
+    amp.save_sharded(tmp_path, run.model, run.optimizer)
+    with pytest.raises(ValueError, match="another kind of optimizer"):
+        amp.load_sharded(tmp_path, other.model, other.optimizer)
+    with pytest.raises(ValueError, match="another kind of optimizer"):
+        other.optimizer.load_state_dict(run.optimizer.state_dict())
+    assert rig.numbers(other.model) == [1, 1]
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_save_deletes_only_what_a_save_wrote(tmp_path):
+    model = rig.Line()
+    optimizer = rig.plain_sgd(model)
+    amp.save_sharded(tmp_path, model, optimizer)
+    shutil.copytree(tmp_path / "save-1", tmp_path / "save-20")
+    dcp.save({"own": torch.ones(1)}, checkpoint_id=tmp_path / "save-30", no_dist=True)
+    (tmp_path / "save-500").mkdir()
+    (tmp_path / "save-500" / "model.pt").write_text("mine")
+    theirs = {name for name in files_in(tmp_path) if not name.startswith("save-1/")}
+    (tmp_path / "save-1" / "notes.txt").write_text("mine")
+    for extra in ("older", "newer"):
+        amp.save_sharded(tmp_path, model, optimizer, extra)
+    kept = {name for name in files_in(tmp_path) if not name.startswith("save-502/")}
+    assert kept == {*theirs, "save-1/notes.txt"}
+    shutil.copytree(tmp_path / "save-30", tmp_path / "save-900")
+    assert amp.load_sharded(tmp_path, model, optimizer) == "newer"
+
+
+def test_a_save_replaces_one_of_the_first_release(tmp_path):
+    """That left no mark of its own."""
+    model = rig.Line()
+    amp.save_sharded(tmp_path, model, rig.plain_sgd(model))
+    (tmp_path / "save-1" / ".amp").unlink()
+    amp.save_sharded(tmp_path, model, rig.plain_sgd(model))
+    assert [path.name for path in tmp_path.iterdir()] == ["save-2"]
+
+
+def test_a_damaged_file_is_named_on_every_rank_and_nothing_is_loaded(ranks, tmp_path):
+    run = line()
+    amp.save_sharded(tmp_path, run.model, run.optimizer)
+    run.train(run.model(rig.rank_input()))
+    one = torch.ones(1).numpy().tobytes()
+    for name, damage in [
+        (".metadata", lambda data: data[:100]),
+        (".metadata", lambda data: b""),
+        ("__0_0.distcp", lambda data: data[:-100]),
+        ("__0_0.distcp", lambda data: data.replace(one, bytes(4))),
+    ]:
+        file = tmp_path / "save-1" / name
+        whole = file.read_bytes()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            file.write_bytes(damage(whole))
+        dist.barrier()
+        with pytest.raises(ValueError, match=f"{name} is missing, cut short or damaged"):
+            amp.load_sharded(tmp_path, run.model, run.optimizer)
+        if dist.get_rank() == 0:
+            file.write_bytes(whole)
+        dist.barrier()
+    assert rig.numbers(run.model) == [-0.5, 0]
+
+
+def test_a_model_with_a_child_called_model_loads_its_own_state_and_the_bare_one(ranks):
+    model = rig.Line()
+    model.model = rig.Line()
+    model, _ = rig.to_zero(2, model, rig.plain_sgd(model))
+    for value, prefix in [(2, ""), (3, "model.")]:
+        state = model.state_dict().items()
+        model.load_state_dict({k.removeprefix(prefix): v * 0 + value for k, v in state})
+        assert [v.item() for v in model.state_dict().values()] == [value] * 4
+
+
+def test_a_parameter_that_is_no_replica_is_warned_of(ranks, tmp_path):
+    model = rig.net()
+    with pytest.warns(UserWarning, match="keeps only one value"):
+        amp.save_sharded(tmp_path, model, rig.sgd(model))

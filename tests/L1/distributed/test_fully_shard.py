@@ -119,7 +119,22 @@ def test_what_cannot_work_is_refused(ranks):
     refused(model, "fully_shard on its module", keep_fp32=["widen"])
     refused(model, "whole tensor", amp.optim.FusedLAMB(model.parameters()))
     refused(model, "build the optimizer after", rig.sgd(rig.net()))
+    older = rig.sgd(model)
     loss_of(model, 0)
-    refused(model, "before the first forward")
+    refused(model, "holds the gathered copies")
+    refused(model, "before the first forward", older)
     refused(sharded(mp_policy=MixedPrecisionPolicy(torch.bfloat16)), "half_dtype=torch.bfloat16")
     refused(sharded(dtype=torch.float16), "Shard the fp32 model")
+
+
+@pytest.mark.parametrize(("half", "tolerance"), [("bf16", 0.08), ("fp16", 0.01)])
+def test_auto_takes_the_shards_for_masters_and_casts_no_input(ranks, half, tolerance):
+    model, optimizer = initialize(sharded(), "auto", half_dtype=half)
+    seen = []
+    model.conv.register_forward_hook(lambda _, args, out: seen.extend([args[0].dtype, out.dtype]))
+    for step in range(2):
+        optimizer.zero_grad()
+        scaled_backward(loss_of(model, step), optimizer)
+        optimizer.step()
+    assert seen[:2] == [torch.float32, torch.bfloat16 if half == "bf16" else torch.float16]
+    rig.assert_follows(model, rig.reference(range(2))[0], tolerance)

@@ -46,10 +46,10 @@ class ZeroWrapper(nn.Module):
 
     def __init__(self, plan: ModelPlan) -> None:
         nn.Module.__init__(self)
+        self.add_module(self._child, plan.module)  # before `engine` lends it the model's attributes
         engine = SlicedModel if plan.slices else OwnedModel
         with torch.inference_mode(False):
             self.engine: ZeroModel = engine(plan.module, plan.layout, plan.conversion)
-        self.add_module(self._child, plan.module)
         self.training = plan.module.training
         self.parallel_mode: Any = plan.layout.group
         self._state_device = plan.state_dict_device
@@ -74,6 +74,9 @@ class ZeroWrapper(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.engine.forward(*args, **kwargs)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.engine.module.zero_grad(set_to_none)
+
     def no_sync(self) -> AbstractContextManager[Any]:
         """Within it, gradients add up on each rank. The first backward after it averages them."""
         return self.engine.no_sync()
@@ -86,9 +89,12 @@ class ZeroWrapper(nn.Module):
 def _gather_state(wrapper: ZeroWrapper, state: dict[str, Any], prefix: str, _: Any) -> None:
     inner = f"{prefix}{wrapper._child}."
     params = dict(wrapper.engine.module.named_parameters(remove_duplicate=False))
+    own = {key.removeprefix(inner): state.pop(key) for key in list(state) if key.startswith(inner)}
+    if any(own.get(name) is param for name, param in params.items()):  # keep_vars=True
+        state.update({prefix + wrapper._key_prefix + name: value for name, value in own.items()})
+        return
     values: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
-    for key in [key for key in state if key.startswith(inner)]:
-        name, value = key.removeprefix(inner), state.pop(key)
+    for name, value in own.items():
         if (param := params.get(name)) is not None:
             value = values[param] if param in values else wrapper.engine.whole_value(param)
         if isinstance(value, Tensor):
@@ -105,7 +111,8 @@ def _slice_state(wrapper: ZeroWrapper, state: dict[str, Any], prefix: str, *_: A
     params = dict(wrapper.engine.module.named_parameters(remove_duplicate=False))
     keys = [key for key in state if key.startswith(prefix)]
     own = prefix + wrapper._key_prefix
-    bare = any(key.removeprefix(prefix) in params for key in keys)
+    # The model may have a `.model` of its own, so it goes by which reading fits more keys.
+    bare = sum(prefix + name in state for name in params) > sum(own + n in state for n in params)
     renamed = {}
     for key in keys:
         name, value = key.removeprefix(prefix if bare else own), state.pop(key)
@@ -120,12 +127,10 @@ class ZeroNaiveAMPModel(ZeroWrapper, NaiveAMPModel):
     """Levels 1 and 2: `.model`, fp32 output, and buffers that are averaged with `sync_buffer`."""
 
     _child, _key_prefix = "model", "model."
-    output_to_fp32 = sync_buffer = _buffers_differ = True
+    output_to_fp32 = sync_buffer = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.sync_buffer and (self.training or self._buffers_differ):
-            self._average_buffers()
-        self._buffers_differ = self.training or (self._buffers_differ and not self.sync_buffer)
+        self._sync_buffers(self.engine.syncs)
         return self.engine.forward(*args, **kwargs)
 
 

@@ -22,7 +22,8 @@ from amp.diagnostics.overflow import OverflowReporter
 from amp.distributed.fsdp import check_elementwise
 from amp.distributed.owners import deal_alone, dealt_weights
 from amp.distributed.shards import SlicedModel, model_of, successor
-from amp.distributed.zero import ZeroPeers, check_state_alike
+from amp.distributed.zero import ZeroPeers, check_own, check_state_alike
+from amp.torch_internals.distributed import is_rank_zero
 
 _Optimizer = TypeVar("_Optimizer", bound="ShardedOptimizer")
 
@@ -73,7 +74,7 @@ class ShardedOptimizer(OptimizerWrapper):
     def _begin(self, optimizer: Any, peers: ZeroPeers, plan: OptimizerPlan) -> None:
         super().__init__(optimizer)
         self.grad_scaler, self._peers = plan.grad_scaler, peers
-        speaks = plan.verbose and torch.distributed.get_rank() == 0
+        speaks = plan.verbose and is_rank_zero()
         optimizer._amp_stash.reporter = OverflowReporter(speaks)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,7 +85,8 @@ class ShardedOptimizer(OptimizerWrapper):
 
     @property
     def loss_scale(self) -> Any:
-        return self.grad_scaler.scale
+        """Beside the loss, also where the update runs on the host."""
+        return self.grad_scaler.scale.to(self._peers.device)
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         """Add the gradients of `loss`, averaged over the ranks."""
@@ -111,10 +113,6 @@ class ShardedOptimizer(OptimizerWrapper):
         self.sync_grad()
         self.optim.step()
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        self._peers.forget_gradients()
-
     def state_dict(self) -> dict[str, Any]:
         """That of the unsharded optimizer, and the scaler's. Every rank must call this."""
         return {**self._peers.state_dict(self.optim), "grad_scaler": self.grad_scaler.state_dict()}
@@ -126,11 +124,13 @@ class ShardedOptimizer(OptimizerWrapper):
             or not {"state", "param_groups"} <= state_dict.keys()
         ):
             raise ValueError("Pass an optimizer's state_dict, with 'state' and 'param_groups'.")
-        scaler = state_dict.get("grad_scaler")
-        # A constant scale is a setting: an fp16 run's must not become a bf16 run's.
+        scaler: Any = state_dict.get("grad_scaler")
+        # A constant scale is a setting: an fp16 run's must not become a bf16 run's, nor the
+        # reverse. Only a dynamic one is saved with a schedule.
         loads_scaler = scaler is not None and self.grad_scaler.loss_scaler.dynamic
         if loads_scaler:
             self.grad_scaler.check_state_dict(state_dict["grad_scaler"])
+            loads_scaler = "growth_factor" in scaler or float(scaler["scale"]) != 1
         self._peers.load_state_dict(self.optim, state_dict)
         if loads_scaler:
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
@@ -163,11 +163,7 @@ def check_optimizer(optimizer: Any, module: nn.Module, group: Any, slices: bool)
     if isinstance(optimizer, torch.optim.LBFGS):
         raise TypeError("LBFGS works on all parameters at once. Use amp.initialize and DDP.")
     if slices:
-        check_elementwise(optimizer)
-    own = set(module.parameters())
-    if any(successor(param) not in own for param in parameters_of(optimizer)):
-        raise ValueError(
-            "The optimizer has a parameter that is not in the model, so no one would average its "
-            "gradient. Convert a module that holds them all."
-        )
+        shapes = [(param.shape, group.size()) for param in parameters_of(optimizer)]
+        check_elementwise(optimizer, shapes)
+    check_own(map(successor, parameters_of(optimizer)), module.parameters())
     check_state_alike(optimizer, group)
