@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amp.distributed.owners import owners_of
+from amp.distributed.tensors import part, whole
+from amp.distributed.zero import zero_model_in
 from amp.kernels import rows, table
 from amp.kernels.apply import Launcher
 from amp.kernels.formats import HALF_DTYPES
@@ -18,14 +21,15 @@ from amp.optim.masters import laid_out_like, master_of
 from amp.optim.model_hooks import AdoptWrites
 from amp.scaling.schedule import checked_number
 from amp.torch_internals.optimizers import never_compiled
-from amp.torch_internals.tensors import local, version_of
+from amp.torch_internals.tensors import is_sharded, local, version_of
 
 
 class EMA:
     """An exponential moving average of a model's trainable weights and float buffers, in fp32.
 
     It starts from their present values, and follows the master of a weight that has one. Frozen
-    weights and integer buffers take no memory: the averaged model has the live ones.
+    weights and integer buffers take no memory: the averaged model has the live ones. Under ZeRO,
+    every rank must call `applied` and `state_dict`.
     """
 
     def __init__(self, model: nn.Module, decay: float = 0.999) -> None:
@@ -60,7 +64,7 @@ class EMA:
     def applied(self) -> Iterator[nn.Module]:
         """Give the model the averages, and afterwards its own values back, bit for bit."""
         self._check_not_applied("applied()")
-        live = self._follow()
+        live = self._ask_owners()
         own = {name: _exact(tensor).clone() for name, tensor in live.items()}
         try:
             self._is_applied = True
@@ -80,11 +84,13 @@ class EMA:
 
     def state_dict(self) -> dict[str, Any]:
         """The averaged model's, so the model can load it too."""
-        by_tensor = {id(tensor): self._averages[name] for name, tensor in self._follow().items()}
+        by_tensor = {id(live): self._averages[name] for name, live in self._ask_owners().items()}
         state = self.model.state_dict(keep_vars=True)
+        gathers = any(map(zero_model_in, self.model.modules()))  # as its own state_dict does
         for name, value in state.items():
             if isinstance(value, Tensor):
-                state[name] = by_tensor.get(id(value), value).detach()
+                value = by_tensor.get(id(value), value).detach()
+                state[name] = whole(value) if gathers else value
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -100,7 +106,8 @@ class EMA:
                 )
         with torch.no_grad():
             for name, average in self._averages.items():
-                average.copy_(state_dict[name])
+                saved = state_dict[name]
+                average.copy_(part(saved, average) if is_sharded(average) else whole(saved))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_plan": None}
@@ -122,7 +129,17 @@ class EMA:
             if (average := earlier.get(name)) is None or average.shape != tensor.shape:
                 wide = torch.promote_types(tensor.dtype, torch.float32)
                 average = _exact(tensor).to(wide, copy=True)
+            elif is_sharded(tensor):  # perhaps only since the last call
+                average = part(average, tensor)
             self._averages[name] = laid_out_like(tensor, average)
+        return live
+
+    def _ask_owners(self) -> dict[str, Tensor]:
+        """`_follow`, for a reader. At ZeRO level 1 the other ranks have averaged half weights."""
+        live = self._follow()
+        for peers in owners_of(live.values()):
+            for name in (name for name, weight in live.items() if weight in peers.owner):
+                self._averages[name].copy_(peers.from_owner(live[name], self._averages[name]))
         return live
 
     def _check_not_applied(self, call: str) -> None:
@@ -183,6 +200,8 @@ def _write(live: dict[str, Tensor], values: dict[str, Tensor]) -> None:
     for name in live.keys() & values.keys():
         master = master_of(live[name])
         (live[name].copy_ if master is None else master.assign)(values[name])
+    for peers in owners_of(live.values()):
+        peers.note_masters()  # every rank has written its weights too
 
 
 def _weight_versions(live: dict[str, Tensor]) -> list[int]:
