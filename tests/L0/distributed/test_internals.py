@@ -83,7 +83,7 @@ def test_a_units_dtype_can_be_set_until_it_has_run():
     model, unit = sharded()
     shards = list(model.parameters())
     assert (unit.has_run, unit.param_dtype, unit.reduce_dtype) == (False, None, torch.float32)
-    unit.param_dtype = torch.bfloat16
+    unit.compute_in(torch.bfloat16, casts_inputs=True)
     assert model(torch.ones(1, 3)).dtype == unit.reduce_dtype == torch.bfloat16
     assert unit.has_run
     assert model.weight is not shards[0]
@@ -104,7 +104,9 @@ def test_held_gradients(reduce_dtype):
     assert not list(unit.held_gradients())
     model.set_requires_gradient_sync(False)
     model(torch.ones(1, 3)).sum().backward()
-    unit.drop_held_gradients()
+    assert unit.holds() == [True, True]
+    unit.drop_held_gradients([False, True])
+    assert unit.holds() == [True, False]
     model(torch.ones(1, 3)).sum().backward()
     for grad in unit.held_gradients():
         grad.mul_(4)
@@ -114,20 +116,57 @@ def test_held_gradients(reduce_dtype):
     assert not list(unit.held_gradients())
 
 
-def test_dividing_first_wraps_the_reduce_scatter():
+NOBODY = SimpleNamespace(before_use=lambda: None)
+
+
+def test_a_supervisor_has_fp16_divided_first_and_leaves_the_settings():
     """tests/L1 has the sums; one rank makes none."""
-    _, unit = sharded()
-    group = unit._group
+    _, unit = sharded(mp_policy=MixedPrecisionPolicy(torch.float16))
+    group, seen = unit._group, []
+    own = group._reduce_scatter_comm
+
+    def post_backward():
+        comm, sent = group._reduce_scatter_comm, torch.tensor([8.0]).half()
+        output = comm.allocate((1,), dtype=torch.float16, device="cpu")
+        comm(output_tensor=output, input_tensor=sent, group=dist.group.WORLD, op=dist.ReduceOp.SUM)
+        seen.extend([output.item(), group.gradient_divide_factor])
+
+    unit.fix_parameters()
     assert group.mesh_info.shard_mesh_size == 1
+    assert type(own).__name__ == "DefaultReduceScatter"
     group.mesh_info = SimpleNamespace(shard_mesh_size=2, replicate_mesh_size=2)
-    unit.divide_before_adding()
-    assert group._reduce_scatter_comm._is_torchs_own
-    output = group._reduce_scatter_comm.allocate((1,), dtype=torch.float16, device="cpu")
-    sent = torch.tensor([8.0]).half()
-    group._reduce_scatter_comm(
-        output_tensor=output, input_tensor=sent, group=dist.group.WORLD, op=dist.ReduceOp.SUM
-    )
-    assert (output.item(), group.gradient_divide_factor) == (2, 1)
+    group.post_backward = post_backward
+    assert internals.Supervisor(unit, NOBODY) is unit.supervisor
+    group.post_backward()
+    assert seen == [2, 1]
+    assert (group._reduce_scatter_comm, group.gradient_divide_factor) == (own, None)
+
+
+def test_a_supervisor_puts_a_gathered_weight_back_into_its_memory():
+    model, unit = sharded()
+    internals.Supervisor(unit, NOBODY)
+    model(torch.zeros(1, 3))
+    model.bias.data = model.bias.data.clone()
+    unit.reshard()
+    model.bias.detach().fill_(7)
+    assert model(torch.zeros(1, 3)).tolist() == [[7, 7]]
+
+
+def test_a_unit_is_rewound_after_a_backward_that_raised():
+    def fail(grad):
+        raise MemoryError
+
+    (model, unit), x = sharded(), torch.ones(1, 3, requires_grad=True)
+    x.register_hook(fail)
+    with pytest.raises(MemoryError):
+        model(x).sum().backward()
+    assert unit.was_interrupted
+    unit.rewind()
+    model.zero_grad()
+    model(torch.ones(1, 3)).sum().backward()
+    unit.wait_for_reduction()
+    assert not unit.was_interrupted
+    assert model.bias.grad.to_local().tolist() == [1, 1]
 
 
 def test_sharding_after_initialize_is_noticed():
