@@ -106,10 +106,8 @@ class ScaledBackward:
 
     def _close(self, *_: object) -> None:
         for gradients in self.named + self.others:
-            if failed := gradients.phase is Phase.IN_BACKWARD:
-                gradients.abandon()
-            if gradients.peers is not None:
-                gradients.peers.after_pass(failed)
+            if gradients.phase is Phase.IN_BACKWARD or gradients.peers is not None:
+                gradients.close_pass()
         for gradients, outer in self.borrowed:
             gradients.begin(outer.again())
         self._watch = None

@@ -191,9 +191,8 @@ class Engine(ApexNames):
 
     def refresh(self) -> Gradients:
         """Follow new parameters and a model that has moved, but not in the middle of a pass."""
-        gradients = self._gradients or self._begin()
-        is_current = gradients.table.rows.is_current
-        if not (gradients.phase in _BUSY or is_current(self._optimizer().param_groups)):
+        rows = (gradients := self._gradients or self._begin()).table.rows
+        if not (gradients.phase in _BUSY or rows.is_current(self._optimizer().param_groups)):
             self.strays.flush()
             gradients.replace_table(self._build_table)
         return gradients

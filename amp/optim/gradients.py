@@ -338,10 +338,15 @@ class Gradients:
                 weight.grad = torch.zeros_like(like, dtype=weight.dtype)
                 mark_read(self.table.masters[row], scaled)
 
-    def abandon(self) -> None:
+    def close_pass(self) -> None:
+        """When a block is over. A pass that has not ended by then has failed."""
+        if failed := self.phase is Phase.IN_BACKWARD:
+            self._abandon()
+        if self.peers is not None:
+            self.peers.after_pass(failed)
+
+    def _abandon(self) -> None:
         """Drop what a failed backward left, and put the earlier gradients back."""
-        if self.phase is not Phase.IN_BACKWARD:
-            return
         in_place = (self.current.earlier or [])[self._set_aside :]
         self.is_spoiled |= self.current.before is Phase.SCALED or bool(present(in_place))
         self.is_spoiled |= self.current.gave_back

@@ -64,8 +64,7 @@ class Prepared:
         asked = kwargs.get("set_to_none", args[0] if args else None)
         set_to_none = getattr(self, "set_grad_none", True) if asked is None else asked
         own = getattr(self._amp_original, "zero_grad", None)
-        is_plain = own is None or (set_to_none and own in _PLAIN_ZERO_GRADS)
-        if is_plain:
+        if own is None or (set_to_none and own in _PLAIN_ZERO_GRADS):
             self._amp_stash.zero_grad(set_to_none)
             return
         clear = functools.partial(self._inherited("zero_grad"), *args, **kwargs)
