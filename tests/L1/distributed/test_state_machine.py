@@ -101,6 +101,8 @@ class Program:
 
     def uneven_micro_batches(self):
         if self.door in ("naive", "zero 1", "zero 2"):  # there the scale counts steps, not passes
+            if self.door == "zero 1" and any(p.grad is not None for p in self.plain.parameters()):
+                self.local_backward()  # after an averaged sum, no rank may go without one
             self.one_pass(syncs=False, on_ranks=[self.random.randrange(2)])
             self.one_pass(syncs=True)
 
@@ -127,6 +129,7 @@ class Program:
     def clip(self):
         self.finish_gradients()
         if not self.may_skip:
+            self.is_rough |= self.was_clipped
             max_norm = self.random.choice([0.5, 1e3])
             norm = amp.clip_grad_norm_(self.run.optimizer, max_norm)
             params = list(map(self.plain.get_parameter, self.members))

@@ -389,6 +389,17 @@ def test_ranks_with_different_numbers_of_micro_batches(ranks, door):
     assert [run.values()[name].item() for name in ("weight", "bias", "gain")] == [-3] * 3
 
 
+def test_uneven_passes_after_an_averaged_one_are_warned_of(ranks):
+    run = Run("ddp", Line(), plain_sgd)
+    run.backward(run.model(torch.ones(1)))
+    with run.no_sync():
+        for _ in range(dist.get_rank()):
+            run.backward(run.model(torch.ones(1)), delay_unscale=True)
+    run.backward(run.model(torch.ones(1)))
+    with pytest.warns(UserWarning, match="passes before its others"):
+        run.optimizer.step()
+
+
 def test_ranks_that_count_different_numbers_of_passes_are_warned_at_once(ranks):
     run = Run("ddp", Line(), plain_sgd)
     with run.no_sync():
