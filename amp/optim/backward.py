@@ -106,7 +106,8 @@ class ScaledBackward:
 
     def _close(self, *_: object) -> None:
         for gradients in self.named + self.others:
-            gradients.abandon()  # if it has not ended
+            if gradients.phase is Phase.IN_BACKWARD or gradients.peers is not None:
+                gradients.close_pass()
         for gradients, outer in self.borrowed:
             gradients.begin(outer.again())
         self._watch = None

@@ -64,8 +64,7 @@ class Prepared:
         asked = kwargs.get("set_to_none", args[0] if args else None)
         set_to_none = getattr(self, "set_grad_none", True) if asked is None else asked
         own = getattr(self._amp_original, "zero_grad", None)
-        is_plain = own is None or (set_to_none and own in _PLAIN_ZERO_GRADS)
-        if is_plain:
+        if own is None or (set_to_none and own in _PLAIN_ZERO_GRADS):
             self._amp_stash.zero_grad(set_to_none)
             return
         clear = functools.partial(self._inherited("zero_grad"), *args, **kwargs)
@@ -76,6 +75,11 @@ class Prepared:
         given = param_group.get("params") if isinstance(param_group, dict) else None
         if given is not None and not isinstance(given, torch.Tensor | set):
             param_group["params"] = given = list(given)
+        if (peers := self._amp_stash.peers) is not None and isinstance(given, list | torch.Tensor):
+            param_group["params"] = given = [
+                (entry[0], peers.admit(entry[1])) if type(entry) is tuple else peers.admit(entry)
+                for entry in (given if isinstance(given, list) else [given])
+            ]
         groups = self._amp_stash.optimizer.param_groups
         for entry in [given] if isinstance(given, torch.Tensor) else given or ():
             # torch would miss it: the groups hold the masters, not these weights.
