@@ -28,8 +28,9 @@ _TELLING_OPTIONS = {
 _KNOWN_PACKAGES = ("torch.optim.", "amp.optim.", "amp.compat.apex.optimizers.")
 _OWN_WAYS = {"step", "state_dict", "load_state_dict", "__setstate__"}
 _TELLING_STATE = {
-    **dict.fromkeys(("Adam", "AdamW", "RAdam", "SparseAdam", "LAMB", "NovoGrad"), "exp_avg_sq"),
+    **dict.fromkeys(("Adam", "AdamW", "RAdam", "SparseAdam", "LAMB"), "exp_avg_sq"),
     "Adamax": "exp_inf",
+    "NovoGrad": "exp_avg",
     "Adagrad": "sum",
     "SGD": "momentum_buffer",
 }
