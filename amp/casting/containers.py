@@ -58,8 +58,10 @@ def cast_arguments(
 
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
     """The plain ones among the values, and inside them."""
-    if _FLAT.issuperset(map(type, values)):
-        return list(filter(_is_tensor, values))
+    return list(filter(_is_tensor, values)) if set(map(type, values)) <= _FLAT else _inside(values)
+
+
+def _inside(values: Sequence[Any]) -> list[Tensor]:
     found, seen = list(values), set()
     for value in found:
         if id(value) not in seen and (items := _items(value)):

@@ -282,11 +282,10 @@ def enter_uncast(owner: object, frame: FrameType | None = None) -> None:
 
 def leave(owner: object) -> None:
     """Close the innermost scope of `owner`, if it has one, and any left open inside it."""
-    scopes = this_thread.scopes
-    for depth in reversed(range(len(scopes))):
-        if scopes[depth].owner is owner:
-            _unwind(depth)
-            return
+    for depth in reversed(range(len(this_thread.scopes))):
+        if this_thread.scopes[depth].owner is owner:
+            return _unwind(depth)
+    return None
 
 
 def drop_abandoned_scopes() -> None:
@@ -321,8 +320,7 @@ def _was_undone(scope: _Scope) -> bool:
 
 def _unwind(depth: int) -> None:
     while len(this_thread.scopes) > depth:
-        scope = this_thread.scopes[-1]
-        _switch(scope.flags, scope.dtypes, scope.native_cache)
+        _switch((scope := this_thread.scopes[-1]).flags, scope.dtypes, scope.native_cache)
         this_thread.scopes.pop()
 
 

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from amp.casting.containers import tensors_in
 from amp.casting.settings import HALF_DTYPES
-from amp.kernels import host
 from amp.scaling import readback
 from amp.torch_internals import casting as internals
 
@@ -45,7 +44,7 @@ class LossyInputs:
                 self._late.post([_worst(value.detach(), self.dtype)], self._warn)
 
     def _is_due(self, wide: list[Tensor]) -> bool:
-        if not all(map(host.is_host, set(map(_device, wide)))):
+        if not (readback.is_free_to_read(wide[0]) and len(set(map(_device, wide))) == 1):
             return next(self._calls) % _ONE_CALL_IN == 0
         try:
             return not all(map(self._holds, map(float, map(_largest, map(Tensor.detach, wide)))))
@@ -53,7 +52,7 @@ class LossyInputs:
             return True
 
     def _warn(self, worst: Tensor) -> None:
-        if worst.item() and not self.is_done:
+        if worst.is_nonzero() and not self.is_done:
             self.is_done, dtype = True, self.dtype
             warnings.warn(
                 f"The cast of the model's inputs to {dtype} turns {worst.item():.10g} into "
@@ -74,7 +73,7 @@ def _worst(value: Tensor, dtype: torch.dtype) -> Tensor:
 def look_at_angles(angles: Tensor) -> None:
     """For the operand of a sine or cosine."""
     if angles.dtype in HALF_DTYPES and type(angles) is Tensor and internals.has_values(angles):
-        is_due = host.is_host(angles.device) or next(_angle_calls) % _ONE_CALL_IN == 0
+        is_due = readback.is_free_to_read(angles) or next(_angle_calls) % _ONE_CALL_IN == 0
         if is_due:
             _late_angles.post([_largest(angles.detach())], _warn_of_angles)
 

@@ -15,6 +15,7 @@ from amp.diagnostics.overflow import OverflowReporter
 from amp.distributed import ddp
 from amp.distributed.fsdp import Sharding
 from amp.frontend import checkpoint, late_optimizers
+from amp.frontend.teachers import warn_of_teachers
 from amp.kernels.formats import HALF_DTYPES
 from amp.optim import plain_backward
 from amp.optim.engine import known, rule_for
@@ -119,6 +120,8 @@ def initialize(
         checkpoint.load_into(scalers, _amp_state.early_state)
     _warn_ahead(policy, optimizer_list, devices)
     _warn_of_earlier_models(policy, model_list)
+    if policy.is_auto:
+        warn_of_teachers(model_list, optimizer_list, conversion.dtypes)
     if isinstance(static := policy.loss_scale, float) and (
         (min_loss_scale is not None and static < scalers[0].floor)
         or (max_loss_scale != DEFAULT_CEILING and static > scalers[0].ceiling)

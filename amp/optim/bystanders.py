@@ -39,7 +39,7 @@ class Known:
         self.unclaimed.clear()
 
     def look_for_unclaimed(self, loss: Tensor) -> None:
-        reached = (leaf for leaf in _leaves(loss) if type(leaf) is nn.Parameter)
+        reached = (leaf for leaf in uses_of_leaves([loss]) if type(leaf) is nn.Parameter)
         self.unclaimed.update({id(leaf): leaf for leaf in reached if not is_in_a_table(leaf)})
 
     def warn_if_left_scaled(self, params: Iterable[Tensor]) -> bool:
@@ -104,17 +104,20 @@ def _is_near(engine: Engine, lead: Engine, loss: Tensor | None) -> bool:
     """Of another thread, it may be in the middle of its step. So it needs a reason to be here."""
     if not engine.was_named and any(model in lead.models for model in engine.models):
         return True
-    return loss is not None and not engine.gradients.table.ids.isdisjoint(map(id, _leaves(loss)))
+    return not engine.gradients.table.ids.isdisjoint(map(id, uses_of_leaves([loss])))
 
 
-def _leaves(loss: Tensor) -> Iterator[Tensor]:
-    nodes: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
-    seen = set(nodes)
+def uses_of_leaves(roots: Sequence[Any]) -> Iterator[Tensor]:
+    """Each tensor that a backward from `roots` gives a gradient, once for each use of it."""
+    starts = (getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots)
+    nodes: list[Any] = list(seen := set(filter(None, starts)))
     while nodes:
-        if (leaf := getattr(node := nodes.pop(), "variable", None)) is not None:
-            yield leaf
-        nodes += (fresh := {after for after, _ in node.next_functions if after} - seen)
-        seen |= fresh
+        for node, _ in nodes.pop().next_functions:
+            if (leaf := getattr(node, "variable", None)) is not None:
+                yield leaf
+            elif node is not None and node not in seen:
+                seen.add(node)
+                nodes.append(node)
 
 
 class Strays:

@@ -310,7 +310,10 @@ class Engine(ApexNames):
     @property
     def can_shrink(self) -> bool:
         """Not if its update has begun, or another optimizer will read the same gradients."""
-        return not (self.gradients.sharers or self.gradients.phase is Phase.UPDATING)
+        others = (e for e in known.engines.values() if e is not self and e.optimizer is not None)
+        ids = self.gradients.table.ids
+        is_shared = any(not ids.isdisjoint(other.gradients.table.ids) for other in others)
+        return not (is_shared or self.gradients.sharers or self.gradients.phase is Phase.UPDATING)
 
     def clip(self, max_norm: float) -> None:
         """Have the next step clip to this norm, or to a lower one that is set already."""

@@ -22,7 +22,7 @@ from amp.optim.master_gradients import MasterGradients, Place, is_odd, true_sum
 from amp.optim.table import ParamTable
 from amp.optim.wide_gradients import WideGradients
 from amp.scaling import LossScaler
-from amp.scaling.clipping import PendingClip
+from amp.scaling.clipping import PendingClip, apply_to, pending_clips
 from amp.scaling.ledger import Debt, Ledger
 from amp.scaling.stamps import Stamp
 from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, is_view, within, zero_each
@@ -122,7 +122,7 @@ class Gradients:
         self.clip: PendingClip | None = None
         self._edits = Edits()
         self._unflagged = False  # holds sums whose overflow would not have set the step's flag
-        self._wide = WideGradients()
+        self.wide = WideGradients()
         self._own_rows()
 
     def _own_rows(self) -> None:
@@ -148,13 +148,20 @@ class Gradients:
 
     # ---- around a backward pass ----
 
-    def is_about_to_add(self) -> bool:
-        """Before a backward: whether it needs a pass, lest autograd add to half sums."""
-        if self.phase in (Phase.IN_BACKWARD, Phase.UPDATING) or not self.table.halves:
+    def make_room_to_add(self) -> bool:
+        """Before a plain backward. Says whether only a pass can keep it from adding in half."""
+        table = self.table
+        if self.phase in (Phase.IN_BACKWARD, Phase.UPDATING):
             return False
-        if present(self.table.rows.gradients()[0][: self.table.halves]):
-            return True
-        self._wide.end()
+        grads = table.rows.gradients()[0]
+        if not present(grads):
+            if self.was_shown:  # and then dropped, through the model
+                self.forget_verdict()
+        elif table.mastered or self.peers is not None or self.phase is Phase.SCALED:
+            return bool(present(grads[: table.halves]))
+        else:
+            self.clip_now()
+            self.wide.widen(table.weights[: table.halves])
         return False
 
     def begin(self, current: Pass) -> None:
@@ -187,28 +194,31 @@ class Gradients:
         if current.named or self.peers or len(absent) == len(grads):
             self.sums.widen(grads)
         if len(absent) == len(grads):
-            self._wide.end()
+            if self.was_shown:  # and then dropped, through the model
+                self.forget_verdict()
             return
         mastered = self.table.mastered
         if self._widens(current):
-            halves = slice(mastered, self.table.halves)
-            grads[halves] = repeat(None, self.table.halves - mastered)  # so that each is freed
-            grads[halves] = self._wide.widen(self.table.weights[halves])
+            self.wide.widen(self.table.weights[mastered : self.table.halves])
+            grads = self.table.rows.gradients()[0]
         # A bystander's half gradients are kept, since the backward may not reach it at all.
         if current.named:
             grads[:mastered] = [None] * mastered
         # A view may be of a DDP bucket, which this backward overwrites.
-        stop = len(grads) if current.scale is not None else self.table.halves
+        stop = self._set_aside_in(current)
         if any(map(is_view, present(plain := grads[mastered:stop]))):
             grads[mastered:stop] = [g.clone() if g is not None and is_view(g) else g for g in plain]
         current.earlier = grads
 
     @property
     def _set_aside(self) -> int:
+        return self._set_aside_in(self.current)
+
+    def _set_aside_in(self, current: Pass) -> int:
         """The rows before this. With nothing to unscale, autograd may as well add fp32 in place."""
-        if self.current.scale is not None:
+        if current.scale is not None:
             return len(self.table.weights)
-        return self.table.mastered if self._widens(self.current) else self.table.halves
+        return self.table.mastered if self._widens(current) else self.table.halves
 
     def _widens(self, current: Pass) -> bool:
         """DDP takes a gradient only in its weight's dtype."""
@@ -306,7 +316,7 @@ class Gradients:
                 done.append(weight.grad)
             elif earlier is None:
                 self._wide_sums.pop(row, None)
-            elif row < table.halves and earlier.dtype is grad.dtype:
+            elif row < table.halves and earlier.dtype is grad.dtype is weight.dtype:
                 narrow.append(row)
         table.launch(ops.SCALE, [done, None, None], (1, 0), found_inf=found)
         if narrow:
@@ -486,6 +496,8 @@ class Gradients:
         if self.phase is Phase.SCALED or self.sharers:
             for gradients in (self, *self.sharers):
                 gradients.flush()
+        if len(pending_clips) > (self.clip is not None):
+            apply_to(self.reachable(), but=self.clip)
         if self.clip is not None and not self.clip.stamp.holds_for(self.reachable()):
             self.clip_now()
         self._notice_changes(in_pile=self.phase is Phase.SCALED)  # one that the peers keep
@@ -538,7 +550,7 @@ class Gradients:
         else:
             self.sums.clear()
         self.ledger.clear()
-        self.saw_block = self.is_spoiled = self.was_shown = False
+        self.saw_block = self.is_spoiled = self.was_shown = self.wide.has_views = False
         if self.clip is not None:  # the update has left `.grad` as it was
             self.clip.watch(True)
         self.phase, self._unflagged = Phase.SHARED if waiting else Phase.EMPTY, bool(waiting)
@@ -564,8 +576,9 @@ class Gradients:
         self._wide_sums.clear()
         self._unflagged = self.is_spoiled = False
         if self.clip is not None:
-            self.clip.watch(False)
-            self.clip = None
+            self.clip, clip = None, self.clip
+            if held := clip.end(clip.stamp.living() if set_to_none else []):  # by the user
+                kernels.unscale(held, held, clip.divisor)
         if self.peers is not None:
             self.peers.forget(self.table.weights)
         if self.phase is Phase.IN_BACKWARD:

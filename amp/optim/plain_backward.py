@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from amp.optim.backward import ScaledBackward
-from amp.optim.bystanders import known
+from amp.optim.bystanders import known, uses_of_leaves
+from amp.optim.gradients import Gradients, Phase
 from amp.scaling import LossScaler
 from amp.torch_internals.optimizers import AroundBackward
 
@@ -17,16 +19,35 @@ if TYPE_CHECKING:
 _unscaled = LossScaler(1.0)
 
 
-def _as_a_pass() -> AbstractContextManager[Any]:
-    """A step's first backward needs nothing. In a later one, the engines are bystanders."""
-    engines = filter(_is_concerned, list(known.engines.values()))
-    adding = [engine.gradients for engine in engines if engine.refresh().is_about_to_add()]
-    return ScaledBackward(None, _unscaled, [], others=adding) if adding else nullcontext()
+def _around(roots: Sequence[Any]) -> AbstractContextManager[Any]:
+    found = [engine.refresh() for engine in known.engines.values() if _is_concerned(engine, roots)]
+    return _adding_in_fp32(found, roots) if found else nullcontext()
 
 
-def _is_concerned(engine: Engine) -> bool:
-    is_here = engine.thread == threading.get_ident() or not engine.was_named
-    return is_here and engine.options.sums_in_fp32 and engine.optimizer is not None
+def _is_concerned(engine: Engine, roots: Sequence[Any]) -> bool:
+    if not engine.options.sums_in_fp32 or engine.optimizer is None:
+        return False
+    if engine.thread == get_ident():
+        return (gradients := engine.gradients).phase not in _BUSY or gradients.wide.needs_backward
+    # It may be in the middle of a step on its own thread, so it needs a reason to be here.
+    if is_reached := not engine.gradients.table.ids.isdisjoint(map(id, uses_of_leaves(roots))):
+        engine.claim(get_ident())
+    return is_reached
 
 
-watch = AroundBackward(_as_a_pass)
+@contextmanager
+def _adding_in_fp32(everyone: list[Gradients], roots: Sequence[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if others := [gradients for gradients in everyone if gradients.make_room_to_add()]:
+            stack.enter_context(ScaledBackward(None, _unscaled, [], others=others))
+        for gradients in everyone:
+            table, wide = gradients.table, gradients.wide
+            if not wide.has_counted_uses:
+                wide.count_uses(table.weights[table.mastered : table.halves], uses_of_leaves(roots))
+            if wide.freed:
+                stack.enter_context(wide.choosing_dtypes(may_be_wide=gradients.peers is None))
+        yield
+
+
+_BUSY = (Phase.IN_BACKWARD, Phase.UPDATING)
+watch = AroundBackward(_around)

@@ -34,11 +34,9 @@ class _StableMethod:
     def __get__(self, optimizer: Prepared | None, owner: type | None = None) -> Any:
         if optimizer is None:
             return self.function
-        engine = optimizer._amp_stash
-        bound = engine.bound_step and engine.bound_step()
+        bound = (engine := optimizer._amp_stash).bound_step and engine.bound_step()
         if bound is None or bound.__self__ is not optimizer:
-            bound = MethodType(self.function, optimizer)
-            engine.bound_step = weakref.ref(bound)
+            engine.bound_step = weakref.ref(bound := MethodType(self.function, optimizer))
         return bound
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from amp.kernels import extensions
 from amp.scaling.stamps import Stamp
-from amp.torch_internals.tensors import ignoring_subclasses, instances_in
+from amp.torch_internals.tensors import have_aliases, ignoring_subclasses, instances_in
 
 
 class Unclipped(Tensor):
@@ -25,14 +25,22 @@ class Unclipped(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         for grad in instances_in(cls, args, kwargs or {}):
-            for clip in [clip for clip in _pending if clip.stamp.has(grad)]:
+            for clip in [clip for clip in pending_clips if clip.stamp.has(grad)]:
                 clip.apply()
             grad.__class__ = Tensor
         return func(*args, **(kwargs or {}))
 
 
 extensions.PLAIN_TYPES.append(Unclipped)
-_pending: weakref.WeakSet[PendingClip] = weakref.WeakSet()
+pending_clips: weakref.WeakSet[PendingClip] = weakref.WeakSet()
+
+
+def apply_to(grads: list[Any], but: PendingClip | None) -> None:
+    """For gradients that the user may have handed on from another optimizer."""
+    ids = set(map(id, grads))
+    for clip in list(pending_clips):
+        if clip is not but and not ids.isdisjoint(map(id, clip.stamp.living())):
+            clip.apply()
 
 
 class PendingClip:
@@ -40,9 +48,9 @@ class PendingClip:
 
     def __init__(self, divisor: Tensor, reachable: list[Any], apply: Callable[[], None]) -> None:
         """`reachable` are those that the user can get at without amp hearing of it."""
-        self.can_watch = {Tensor}.issuperset(map(type, reachable))
+        self.can_watch = {Tensor}.issuperset(map(type, reachable)) and not have_aliases(reachable)
         self.divisor, self.stamp, self._apply = divisor, Stamp(reachable), weakref.WeakMethod(apply)
-        _pending.add(self)
+        pending_clips.add(self)
         self.watch(True)
 
     def apply(self) -> None:
@@ -57,7 +65,7 @@ class PendingClip:
 
     def end(self, reachable: Sequence[Tensor | None]) -> list[Tensor]:
         """Returns those of the gradients that it was made for."""
-        _pending.discard(self)
+        pending_clips.discard(self)
         if not self.stamp.living():
             return []
         self.watch(False)

@@ -76,7 +76,8 @@ class QuietHook:
 class AroundBackward:
     """Runs each outermost backward that writes to `.grad` inside a context."""
 
-    def __init__(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(self, context: Callable[[Any], AbstractContextManager[Any]]) -> None:
+        """`context` is given the tensors that the backward starts from."""
         self._context = context
         self._wrapper: Any = None
 
@@ -87,10 +88,10 @@ class AroundBackward:
 
         @functools.wraps(run)
         @never_compiled
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(roots: Any, *args: Any, **kwargs: Any) -> Any:
             writes = kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1
-            with self._context() if writes and self._wrapper is wrapper else nullcontext():
-                return run(*args, **kwargs)
+            with self._context(roots) if writes and self._wrapper is wrapper else nullcontext():
+                return run(roots, *args, **kwargs)
 
         torch.autograd._engine_run_backward = self._wrapper = wrapper
 

@@ -57,6 +57,14 @@ def uncounted_writes(tensors: Iterable[Tensor]) -> Iterator[None]:
         torch._C._autograd._unsafe_set_version_counter(counted, versions)
 
 
+def have_aliases(tensors: Sequence[Tensor]) -> bool:
+    """Whether any is sparse, or shares its memory with another tensor."""
+    if any(map(attrgetter("is_sparse"), tensors)):
+        return True
+    storages = list(map(Tensor.untyped_storage, tensors))  # each is one more user
+    return max(map(storage_users, map(storage_handle, storages)), default=0) > 2
+
+
 def is_sharded(tensor: object) -> bool:
     """Whether this is a DTensor, without paying for the import where nothing made one."""
     module = sys.modules.get("torch.distributed.tensor")

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -183,3 +185,105 @@ def test_fp16_trains_through_scale_loss_and_warns_without():
     model(torch.ones(4)).backward()
     with pytest.warns(UserWarning, match="scale_loss"):
         optimizer.step()
+
+
+def test_threads_leave_each_others_optimizers_alone():
+    def train(model, optimizer):
+        for _ in range(100):
+            for _ in range(3):
+                model(torch.ones(4)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return values(model)
+
+    runs = [dot(), dot()]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(train, *zip(*runs, strict=True))) == [[-300] * 4] * 2
+
+
+def test_a_gradient_that_is_held_stays_the_weights():
+    model, optimizer = dot()
+    model(torch.ones(4)).backward()
+    held = model.weight.grad
+    for _ in range(3):
+        optimizer.step()
+        held.zero_()
+        model(torch.ones(4)).backward()
+    assert values(model) == [-3] * 4
+
+
+def test_gradients_in_a_flat_buffer_stay_there():
+    model, optimizer = dot()
+    model.weight.grad = (flat := torch.zeros(8, dtype=torch.bfloat16))[:4]
+    model(torch.ones(4)).backward()
+    with pytest.warns(UserWarning, match="add up in bf16"):
+        model(torch.ones(4)).backward()
+    flat /= 4
+    optimizer.step()
+    assert values(model) == [-0.5] * 4
+
+
+def test_gradients_follow_a_model_that_goes_back_to_fp32():
+    model, optimizer = dot()
+    accumulating_step(model, optimizer)
+    accumulating_step(model, optimizer)
+    optimizer.zero_grad()
+    amp.reset()
+    model.float()(torch.full((4,), 257.0)).backward()
+    assert model.weight.grad.tolist() == [257] * 4
+
+
+@pytest.mark.parametrize("how", ["plain", "blocks"])
+def test_a_weight_that_one_forward_uses_often(how):
+    model, optimizer = dot()
+    for step in (1, 2):
+        optimizer.zero_grad()
+        PASSES[how](sum(model(torch.ones(4)) for _ in range(301)), optimizer, 0)
+        optimizer.step()
+        assert values(model) == [-301 * step] * 4
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_teacher_that_would_stall_is_reported(frozen):
+    student = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    teacher = copy.deepcopy(student).requires_grad_(not frozen)
+    both = nn.ModuleDict({"student": student, "teacher": teacher})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match="teacher is an untrained copy"):
+            start(both, torch.optim.SGD(student.parameters()), "auto")
+        start(both, torch.optim.SGD(student.parameters()), "auto", keep_fp32=[teacher])
+
+
+def test_a_row_of_frequencies_stays_fp32():
+    model = nn.Module()
+    model.frequencies, model.head = nn.Parameter(torch.ones(1, 4)), nn.Linear(4, 1)
+    start(model, None, "auto")
+    assert [p.dtype for p in model.parameters()] == [torch.float32, *[torch.bfloat16] * 2]
+
+
+@pytest.mark.parametrize("reader", ["a sharer", "a receiver", "an alias", "a holder"])
+def test_whoever_reads_a_clipped_gradient_gets_it_clipped(reader):
+    model, other = Dot(1), Dot(1)
+    first = torch.optim.SGD(model.parameters(), lr=1)
+    second = torch.optim.SGD((model if reader == "a sharer" else other).parameters(), lr=1)
+    start([model, other], [first, second], "auto")
+    before = values(model)[0] + values(other)[0]
+    model(torch.tensor([100.0])).backward()
+    grad = model.weight.grad.data if reader == "an alias" else model.weight.grad
+    amp.clip_grad_norm_(first, 1)
+    if reader == "a holder":
+        first.zero_grad()
+    other.weight.grad = grad if reader != "a sharer" else None
+    second.step()
+    assert values(model)[0] + values(other)[0] == pytest.approx(before - 1)
+
+
+def test_a_batch_that_is_dropped_through_the_model_costs_no_other():
+    model, optimizer = dot()
+    model(torch.full((4,), torch.nan)).backward()
+    assert amp.clip_grad_norm_(optimizer, 1).isnan()
+    model.zero_grad()
+    model(torch.ones(4)).backward()
+    optimizer.step()
+    assert values(model) == [-1] * 4
