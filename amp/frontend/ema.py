@@ -37,7 +37,7 @@ class EMA:
             raise TypeError(f"amp.EMA takes the model itself, not a {type(model).__name__}.")
         self.model, self.decay = model, decay
         self._averages: dict[str, Tensor] = {}
-        self._is_applied = False
+        self._own: dict[str, Tensor] | None = None  # the model's values, while it has ours
         self._plan: _Plan | None = None
         self._follow()
 
@@ -67,20 +67,26 @@ class EMA:
         live = self._ask_owners()
         own = {name: _exact(tensor).clone() for name, tensor in live.items()}
         try:
-            self._is_applied = True
+            self._own = own
             _write(live, self._averages)
             versions = _weight_versions(live)
             yield self.model
             was_trained = versions != _weight_versions(live)
-        finally:
-            _write(self._follow(), own)
-            self._is_applied = False
+            self._give_back()
+        except BaseException:  # also one that has cut `_give_back` short
+            self._give_back()
+            raise
         if was_trained:
             warnings.warn(
                 "The weights were changed inside `with average.applied()`, and that is now undone. "
                 "Train outside the block.",
                 stacklevel=3,
             )
+
+    def _give_back(self) -> None:
+        if self._own is not None:
+            _write(self._follow(), self._own)
+            self._own = None
 
     def state_dict(self) -> dict[str, Any]:
         """The averaged model's, so the model can load it too."""
@@ -121,17 +127,17 @@ class EMA:
             if not isinstance(tensor, Tensor):
                 continue
             moves = tensor.requires_grad or id(tensor) in buffers or name in self._averages
-            if moves and (tensor.is_floating_point() or tensor.is_complex()):
+            if moves and (tensor.is_floating_point() or tensor.is_complex()) and _is_dense(tensor):
                 found.setdefault(id(tensor), (name, tensor))
-        live, earlier = dict(found.values()), self._averages
-        self._averages, self._plan = {}, None
+        live, earlier, averages = dict(found.values()), self._averages, {}
         for name, tensor in live.items():
             if (average := earlier.get(name)) is None or average.shape != tensor.shape:
                 wide = torch.promote_types(tensor.dtype, torch.float32)
                 average = _exact(tensor).to(wide, copy=True)
             elif is_sharded(tensor):  # perhaps only since the last call
                 average = part(average, tensor)
-            self._averages[name] = laid_out_like(tensor, average)
+            averages[name] = laid_out_like(tensor, average)
+        self._averages, self._plan = averages, None
         return live
 
     def _ask_owners(self) -> dict[str, Tensor]:
@@ -143,7 +149,7 @@ class EMA:
         return live
 
     def _check_not_applied(self, call: str) -> None:
-        if self._is_applied:
+        if self._own is not None:
             raise RuntimeError(
                 f"{call} was called inside `with average.applied()`, where the model holds the "
                 "average itself. Move it below the block."
@@ -172,7 +178,7 @@ class _Plan:
         wanted = set(map(id, tensors))
         owned = ((m, name, b) for m in model.modules() for name, b in m.named_buffers("", False))
         self._homes = [(module, name) for module, name, buffer in owned if id(buffer) in wanted]
-        self._buffers = self._buffer_ids()
+        self._buffers, self._modules = self._buffer_ids(), list(model.modules())
 
     def _buffer_ids(self) -> list[int]:
         return list(map(id, starmap(getattr, self._homes)))
@@ -180,6 +186,7 @@ class _Plan:
     def is_current(self, model: nn.Module) -> bool:
         return (
             self._trainable == rows.trainable([model])
+            and self._modules == list(model.modules())
             and self._buffers == self._buffer_ids()
             and not self._rows.moved()
             and not any(map(master_of, self._bare))
@@ -188,6 +195,13 @@ class _Plan:
     def run(self, share: float) -> None:
         self._adopt_writes.now()
         self._launch(table.AVERAGE, [*self._lists], (share,))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """A sparse or expanded buffer is a constant, and could not be written."""
+    if tensor.layout is not torch.strided:
+        return False
+    return all(step or size < 2 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _exact(tensor: Tensor) -> Tensor:

@@ -161,4 +161,4 @@ def write_weights(batch: Batch) -> None:
 def average(batch: Batch, share: float) -> None:
     for part in batch.parts():
         before, weight = part.load(0), part.load_weight()
-        part.write(0, torch.where(weight == before, before, before + (weight - before) * share))
+        part.write(0, torch.where(before.isfinite(), before + (weight - before) * share, weight))

@@ -69,9 +69,10 @@ class WideGradients:
         """For a backward: a first gradient is half, unless that is itself a long sum."""
         freed = list(self.freed.values())
         bare = list(compress(freed, map(is_, map(_grad, freed), repeat(None))))
+        reused = [w for w in self._reused if w.grad is None or w.grad.dtype is torch.float32]
         try:
             _set(bare, "grad_dtype", map(_dtype, bare))
-            _set(self._reused if may_be_wide else [], "grad_dtype", repeat(torch.float32))
+            _set(reused if may_be_wide else [], "grad_dtype", repeat(torch.float32))
             yield
         finally:
             _set(freed, "grad_dtype", repeat(None))

@@ -91,8 +91,9 @@ struct Average : NoRowWork {
   template <class Cursor>
   AMP_INLINE void operator()(Cursor& at) const {
     const Floats average = at.load(0), weight = load_weight(at);
-    // A mask of -inf must not become NaN.
-    at.store(0, weight == average ? average : average + (weight - average) * share);
+    // A mask of -inf, or a minimum that starts at inf, must not become NaN.
+    const Floats blend = average + (weight - average) * share;
+    at.store(0, average - average == 0.0f ? blend : weight);
   }
 };
 

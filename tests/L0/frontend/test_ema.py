@@ -9,7 +9,17 @@ from torch import nn
 
 import amp
 from tests.L0.optim.test_host_cost import lines_of_amp
-from tests.rig import assert_identical, backward, everything, mlp, mlp_loss, rig, start, train_step
+from tests.rig import (
+    assert_identical,
+    backward,
+    everything,
+    interrupted,
+    mlp,
+    mlp_loss,
+    rig,
+    start,
+    train_step,
+)
 
 BF16 = {"half_dtype": "bf16", "loss_scale": None}
 RECIPES = [
@@ -153,3 +163,42 @@ def test_bad_calls():
         average.update()
     with pytest.warns(UserWarning, match="now undone"), average.applied():
         train_step(model, optimizer)
+
+
+def test_odd_buffers():
+    model = nn.Linear(1, 1)
+    model.register_buffer("expanded", torch.arange(3.0).expand(2, 3))
+    model.register_buffer("sparse", torch.eye(2).to_sparse())
+    model.register_buffer("least", torch.tensor(torch.inf))
+    average = amp.EMA(model, 0.5)
+    for least in (4, 2):
+        model.least.fill_(least)
+        average.update()
+    with average.applied():
+        assert model.least == 3
+        assert model.expanded.tolist() == [[0, 1, 2]] * 2
+
+
+def test_a_module_of_buffers_that_is_replaced():
+    model = nn.Sequential(nn.BatchNorm1d(1, affine=False))
+    average = amp.EMA(model, 0.5)
+    average.update()
+    model[0] = nn.BatchNorm1d(1, affine=False)
+    model[0].running_mean.fill_(8)
+    average.update()
+    assert average.state_dict()["0.running_mean"] == 4
+
+
+def test_an_interrupt_never_leaves_the_averages_in_the_model():
+    model, optimizer = rig("O2")
+    average, line = amp.EMA(model, 0.5), 0
+    train_step(model, optimizer)
+
+    def evaluate():
+        with average.applied():
+            pass
+
+    while interrupted(evaluate, line):
+        assert (model.weight.item(), model.state_dict()["weight"].item()) == (0.75, 0.75)
+        assert average.state_dict()["weight"] == 1
+        line += 1
