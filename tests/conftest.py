@@ -39,7 +39,9 @@ def pytest_ignore_collect(collection_path):
 
 
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # the workers fill the cores already
+    # The workers fill the cores already, and threads that wait for each other then spin.
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

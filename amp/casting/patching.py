@@ -6,8 +6,8 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +26,9 @@ _NAMESPACES: dict[str, Any] = {
     **internals.HIDDEN_NAMESPACES,
 }
 
-# Closing it takes back every change to torch, the last one first.
+# Closing it takes back every change to torch but the replacements, the last one first.
 _undo = contextlib.ExitStack()
+_replacements: list["_Replacement"] = []
 _undo_at_reset = contextlib.ExitStack()
 _registered: dict[tuple[int, str], tuple[Any, ListName]] = {}
 # An op keeps one wrapper for good: compilers know functions by their id.
@@ -112,6 +113,8 @@ def stop_lists() -> None:
 def deactivate() -> None:
     """Leave torch as it was found."""
     _undo.close()
+    while _replacements:
+        _replacements.pop().undo()
     _set(Settings())
     flags.clear_cache()
 
@@ -127,7 +130,7 @@ def decorate_until_reset(owner: Any, name: str, decorator: Callable[[Any], Any])
     """For what every level needs, O0 too. A second call changes nothing."""
     if not hasattr(function := getattr(owner, name), "amp_decorated"):
         vars(wrapper := decorator(function))["amp_decorated"] = True
-        _undo_at_reset.enter_context(_replaced(owner, name, wrapper))
+        _undo_at_reset.callback(_replace(owner, name, wrapper).undo)
 
 
 def lists_active() -> bool:
@@ -144,8 +147,7 @@ def register_function(module: Any, name: str, list_name: ListName) -> None:
     if not callable(getattr(module, name)) or inspect.isclass(getattr(module, name)):
         raise TypeError(f"{owner}.{name} is not a function. For a class, register its method.")
     try:
-        with _replaced(module, name, functools.partial(getattr(module, name))):
-            pass
+        _replace(module, name, functools.partial(getattr(module, name))).undo()
     except (TypeError, AttributeError) as error:
         raise TypeError(
             f"{owner}.{name} cannot be replaced. Call it through a function of your own, "
@@ -205,7 +207,7 @@ def _install(new: Settings) -> None:
     if settings.awaits_cpu:
         _decorate(*internals.MODULE_MOVER, _noticing_moves)
     for (_, name), (owner, list_name) in _registered.items() if settings.has_lists else ():
-        _undo.enter_context(_replaced(owner, name, _registered_wrapper(owner, name, list_name)))
+        _replacements.append(_replace(owner, name, _registered_wrapper(owner, name, list_name)))
     if settings.auto:
         _decorate(*internals.BACKWARD_RUNNER, uncast_inside)
     if settings.list_devices:
@@ -244,7 +246,7 @@ def _tag_graphs(text: str) -> None:
 
 
 def _decorate(owner: Any, name: str, decorator: Callable[[Any], Any]) -> None:
-    _undo.enter_context(_replaced(owner, name, decorator(getattr(owner, name))))
+    _replacements.append(_replace(owner, name, decorator(getattr(owner, name))))
 
 
 def _wrap(name: str) -> None:
@@ -254,7 +256,7 @@ def _wrap(name: str) -> None:
         if key not in _wrappers:
             treat = treatments.treatment(name, op)
             _wrappers[key] = stand_in(op, treat, path, attribute, rules.rules_of(name))
-        _undo.enter_context(_replaced(owner, attribute, _wrappers[key]))
+        _replacements.append(_replace(owner, attribute, _wrappers[key]))
 
 
 def _install_lists() -> None:
@@ -322,17 +324,24 @@ def _reading_default_flags(read: Callable[..., Any]) -> Callable[..., Any]:
     return read_flags
 
 
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    inherited = name not in vars(owner)
-    previous = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
+class _Replacement(NamedTuple):
+    owner: Any
+    name: str
+    value: Any
+    inherited: bool
+    previous: Any
+
+    def undo(self) -> None:
         # If another library has wrapped our wrapper since, both stay; ours then does nothing.
-        if vars(owner).get(name) is value:
-            if inherited:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, previous)
+        if vars(self.owner).get(self.name) is not self.value:
+            return
+        if self.inherited:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, self.previous)
+
+
+def _replace(owner: Any, name: str, value: Any) -> _Replacement:
+    replacement = _Replacement(owner, name, value, name not in vars(owner), vars(owner).get(name))
+    setattr(owner, name, value)
+    return replacement

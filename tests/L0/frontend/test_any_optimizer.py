@@ -118,7 +118,7 @@ def test_o1_casts_are_off_in_step_and_on_in_its_closure():
             look()
 
     def look():
-        seen.append(torch.mm(torch.ones(1, 1), torch.ones(1, 1)).dtype)
+        seen.append(torch.mm(torch.ones(2, 2), torch.ones(2, 2)).dtype)
 
     rig("O1", make=Probe)[1].step(look)
     assert seen == [torch.float32, torch.float16, torch.float32]
