@@ -85,6 +85,10 @@ def cuda_library_dirs(nvcc: str) -> list[str]:
 
 
 class BuildKernels(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or True  # each module has one source that takes far longest
+
     def copy_extensions_to_source(self) -> None:
         """A running process never sees half a module, and a failed build leaves no stale one."""
         for extension in self.extensions:

@@ -15,7 +15,8 @@ def warn_of_teachers(
 ) -> None:
     """Before the weights get these `dtypes`. Such a copy is usually a moving average."""
     held = {p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]}
-    trained, untrained = set(), {}
+    trained = set()
+    untrained: dict[tuple[Any, ...], str] = {}
     for name, module in (named for model in models for named in model.named_modules()):
         weights = dict(module.named_parameters())
         if any(map(str.isdigit, name.split("."))) or not weights:

@@ -575,8 +575,8 @@ class Gradients:
         rows.mark_read(Tensor, Gradient, False)
         self._wide_sums.clear()
         self._unflagged = self.is_spoiled = False
-        if self.clip is not None:
-            self.clip, clip = None, self.clip
+        if (clip := self.clip) is not None:
+            self.clip = None
             if held := clip.end(clip.stamp.living() if set_to_none else []):  # by the user
                 kernels.unscale(held, held, clip.divisor)
         if self.peers is not None:

@@ -93,7 +93,8 @@ class AroundBackward:
             with self._context(roots) if writes and self._wrapper is wrapper else nullcontext():
                 return run(roots, *args, **kwargs)
 
-        torch.autograd._engine_run_backward = self._wrapper = wrapper
+        self._wrapper = wrapper
+        torch.autograd._engine_run_backward = self._wrapper
 
     def stop(self) -> None:
         """If another has wrapped ours since, ours stays and does nothing."""

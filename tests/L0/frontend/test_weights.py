@@ -248,7 +248,7 @@ def test_auto_keeps_a_frequency_but_no_bias_or_norm():
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table = nn.Parameter(torch.ones(1, 1))
+        self.table = nn.Parameter(torch.ones(2, 2))
         self.wo, self.two = nn.Linear(1, 1), nn.Linear(1, 1)
         self.gate = nn.Linear(1, 1, bias=False)
         nn.init.constant_(self.wo.weight, 1e5)
