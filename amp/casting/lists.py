@@ -229,7 +229,7 @@ NO_CPU_HALF_KERNEL = (
     # These do have one, but it works out coordinates, or sums over a window or over time, in half.
     *SAMPLERS,
     *RECURRENT_LAYERS,
-    *_names("adaptive_avg_pool3d log_softmax special.log_softmax prod"),
+    *_names("adaptive_avg_pool3d log_softmax special.log_softmax prod trace"),
 )
 
 # These need no repair on any other device.
