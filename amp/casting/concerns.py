@@ -25,7 +25,7 @@ def concern_of(name: str) -> Concern:
         return Concern("COLUMN", lists.LEFT_FACTORS[name])
     if name in ("einsum", "chain_matmul", "linalg.multi_dot"):
         return Concern("UNIT_SIZE")
-    if name in ("addr", "tensordot"):
+    if name == "tensordot":
         return Concern("NARROWING")
     if name in lists.HARMLESS_OPTIONS:
         return Concern("OPTION", *lists.HARMLESS_OPTIONS[name])
@@ -65,7 +65,7 @@ def is_outer_product(name: str, args: Args, kwargs: Kwargs, tensors: list[Tensor
         factors = args[1]
         summed = _summed_dims(args[0])
         return all(i < len(factors) and _has_unit_size(factors[i], dim) for i, dim in summed)
-    return name == "addr"
+    return False  # `addr` is one, but Apex lists it by name.
 
 
 def _has_unit_size(value: Any, dim: int) -> bool:

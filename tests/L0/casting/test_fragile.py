@@ -296,7 +296,6 @@ OUTER_PRODUCTS = {
     "addmm": lambda a, b: torch.addmm(b, a, b),
     "addmv": lambda a, b: torch.addmv(b[0], b.T, a[0]),
     "baddbmm": lambda a, b: torch.baddbmm(b, batch1=a[None], batch2=b[None]),
-    "addr": lambda a, b: torch.addr(b, a[:, 0], b[0]),
     "inner": lambda a, b: torch.inner(a, b.T),
     "outer": lambda a, b: torch.outer(a[:, 0], b[0]),
     "kron": lambda a, b: torch.kron(a, b),
