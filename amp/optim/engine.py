@@ -23,7 +23,7 @@ from amp.optim.apex_stash import ApexNames
 from amp.optim.bystanders import Strays, known
 from amp.optim.edits import is_as_read, mark_read
 from amp.optim.fused import rule_for
-from amp.optim.gradients import SPENT, Gradients, Pass, Peers, Phase
+from amp.optim.gradients import BUSY, SPENT, Gradients, Pass, Peers, Phase
 from amp.optim.master_gradients import is_odd
 from amp.optim.masters import Master, MasterKind
 from amp.optim.model_hooks import attach_hooks
@@ -192,7 +192,7 @@ class Engine(ApexNames):
     def refresh(self) -> Gradients:
         """Follow new parameters and a model that has moved, but not in the middle of a pass."""
         rows = (gradients := self._gradients or self._begin()).table.rows
-        if not (gradients.phase in _BUSY or rows.is_current(self._optimizer().param_groups)):
+        if not (gradients.phase in BUSY or rows.is_current(self._optimizer().param_groups)):
             self.strays.flush()
             gradients.replace_table(self._build_table)
         return gradients
@@ -266,7 +266,7 @@ class Engine(ApexNames):
     def expose(self) -> None:
         """Give the optimizer's parameters true gradients, and the masters their current values."""
         gradients = self.refresh()
-        if gradients.phase not in _BUSY:
+        if gradients.phase not in BUSY:
             # With none yet, a front door must still be able to claim those that come later.
             if self.awaits_step or present(gradients.table.rows.gradients()[0]):
                 self._settled()
@@ -503,7 +503,6 @@ class Engine(ApexNames):
         return result
 
 
-_BUSY = (Phase.IN_BACKWARD, Phase.UPDATING)
 _LASTING = (
     *("options", "without_casts", "reporter", "rule", "own_step", "guards"),
     *("expects_scale", "expects_dynamic_scale", "is_listed", "rounding", "_held"),

@@ -39,6 +39,7 @@ class Phase(Enum):
 
 
 SPENT = (Phase.EMPTY, Phase.SHARED)
+BUSY = (Phase.IN_BACKWARD, Phase.UPDATING)
 
 
 @dataclass(eq=False)
@@ -151,7 +152,7 @@ class Gradients:
     def make_room_to_add(self) -> bool:
         """Before a plain backward. Says whether only a pass can keep it from adding in half."""
         table = self.table
-        if self.phase in (Phase.IN_BACKWARD, Phase.UPDATING):
+        if self.phase in BUSY:
             return False
         grads = table.rows.gradients()[0]
         if not present(grads):

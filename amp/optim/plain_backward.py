@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from amp.optim.backward import ScaledBackward
 from amp.optim.bystanders import known, uses_of_leaves
-from amp.optim.gradients import Gradients, Phase
+from amp.optim.gradients import BUSY, Gradients
 from amp.scaling import LossScaler
 from amp.torch_internals.optimizers import AroundBackward
 
@@ -28,7 +28,7 @@ def _is_concerned(engine: Engine, roots: Sequence[Any]) -> bool:
     if not engine.options.sums_in_fp32 or engine.optimizer is None:
         return False
     if engine.thread == get_ident():
-        return (gradients := engine.gradients).phase not in _BUSY or gradients.wide.needs_backward
+        return (gradients := engine.gradients).phase not in BUSY or gradients.wide.needs_backward
     # It may be in the middle of a step on its own thread, so it needs a reason to be here.
     if is_reached := not engine.gradients.table.ids.isdisjoint(map(id, uses_of_leaves(roots))):
         engine.claim(get_ident())
@@ -49,5 +49,4 @@ def _adding_in_fp32(everyone: list[Gradients], roots: Sequence[Any]) -> Iterator
         yield
 
 
-_BUSY = (Phase.IN_BACKWARD, Phase.UPDATING)
 watch = AroundBackward(_around)
