@@ -55,6 +55,7 @@ class Policy:
     stochastic_rounding: bool = False
     widen_half_compute: bool | Literal["auto"] = "auto"
     cast_model_inputs: bool = True
+    update_in_backward: bool = False
 
     @property
     def is_auto(self) -> bool:
@@ -91,12 +92,13 @@ class Policy:
         masters = "compact" if self.master_weights == "compact" else "full"
         return StepOptions(
             masters=None if self.master_weights is False else masters,  # type: ignore[arg-type]
-            skips=self.dynamic or self.half_dtype == torch.bfloat16,
+            skips=self.dynamic or self.half_dtype == torch.bfloat16 or self.update_in_backward,
             fused=self.fused,
             materialize_master_grads=self.materialize_master_grads,
             max_grad_norm=self.max_grad_norm,
             stochastic_rounding=self.stochastic_rounding,
             sums_in_fp32=self.is_auto and bool(self.master_weights) and not self.scales_loss,
+            update_in_backward=self.update_in_backward,
         )
 
 
@@ -195,6 +197,13 @@ def _check_recipes(policy: Policy) -> None:
             "stochastic_rounding is for half weights without masters: use O3, or "
             "master_weights=False."
         )
+    if policy.update_in_backward and policy.dynamic:
+        raise PolicyError(
+            "update_in_backward=True cannot undo a step, which a dynamic loss scale has to. Use "
+            "half_dtype='bf16', or a fixed loss_scale."
+        )
+    if policy.update_in_backward and not policy.fused:
+        raise PolicyError("update_in_backward=True runs on amp's kernels. Omit fused=False.")
 
 
 def _half_dtype(value: Any, model_dtype: Any, usual: torch.dtype) -> torch.dtype:
@@ -263,4 +272,5 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "materialize_master_grads": _flag(),
     "stochastic_rounding": _flag(),
     "widen_half_compute": _flag("auto"),
+    "update_in_backward": _flag(),
 }

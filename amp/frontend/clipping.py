@@ -46,6 +46,12 @@ def clip_grad_norm_(optimizers: Any, max_norm: float) -> Tensor:
             "amp.clip_grad_norm_ was called inside `with amp.scale_loss(...)`, where gradients "
             "are still scaled. Move it below the block."
         )
+    if any(engine.has_clipped(limit) for engine in engines):
+        if engines[1:] and not math.isinf(limit):
+            raise RuntimeError(
+                "With update_in_backward=True each optimizer clips by itself, to max_grad_norm."
+            )
+        return sum(engine.measure()[0] for engine in engines).sqrt().float()  # type: ignore[union-attr]
     twice = _shared_weights(engines) if engines[1:] else []
     total, overflow = engines[0].measure()
     for squares, flag in map(Engine.measure, engines[1:]):

@@ -31,7 +31,7 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             continue
         is_half = any(weight.element_size() == 2 for weight in weights)
         needs_masters = is_half and policy.computes_in_half and policy.master_weights is not False
-        if needs_masters or policy.scales_loss or policy.max_grad_norm:
+        if needs_masters or policy.scales_loss or policy.max_grad_norm or policy.update_in_backward:
             warnings.warn(
                 f"This {type(optimizer).__name__} trains a model that went through amp.initialize, "
                 "but was not passed to it. So it has no fp32 masters, loss scale, skipped steps or "

@@ -17,7 +17,7 @@ from amp.distributed.fsdp import Sharding
 from amp.frontend import checkpoint, late_optimizers
 from amp.frontend.teachers import warn_of_teachers
 from amp.kernels.formats import HALF_DTYPES
-from amp.optim import plain_backward
+from amp.optim import in_backward, plain_backward
 from amp.optim.engine import known, rule_for
 from amp.optim.masters import exact_value, weight_of
 from amp.optim.model_hooks import attach_hooks, keeping_masters
@@ -62,6 +62,7 @@ def initialize(
     keep_fp32: Sequence[nn.Module | type | str] | None = None,
     widen_half_compute: bool | Literal["auto"] = "auto",
     cast_model_inputs: bool | None = None,
+    update_in_backward: bool = False,
 ) -> Any:
     """Prepare models and optimizers, in place, for mixed precision.
 
@@ -97,10 +98,13 @@ def initialize(
         stochastic_rounding=stochastic_rounding,
         widen_half_compute=widen_half_compute,
         cast_model_inputs=cast_model_inputs,
+        update_in_backward=update_in_backward,
     )
     verbosity = checked_count("verbosity", int(verbosity), 0)
     optimizer_list = _checked_optimizers(optimizers)
     sharding, wrappers = Sharding(model_list), ddp.wrappers_around(model_list)
+    if policy.update_in_backward:
+        in_backward.check(optimizer_list, has_peers=bool(sharding.units or wrappers))
     conversion = casting.plan_conversion(
         model_list,
         dtype=policy.model_dtype,
@@ -179,6 +183,9 @@ def prepare_optimizer(optimizer: Optimizers, model: nn.Module) -> Optimizers:
         raise ValueError(
             "The optimizer holds no parameter of this model. Build it from model.parameters()."
         )
+    wrappers = ddp.wrappers_around(models)
+    if policy.update_in_backward:
+        in_backward.check([inner], has_peers=bool(sharding.units or wrappers))
     _warn_ahead(policy, [inner], _devices(models))
 
     with torch.inference_mode(False):
@@ -186,7 +193,7 @@ def prepare_optimizer(optimizer: Optimizers, model: nn.Module) -> Optimizers:
         for each in models:
             attach_hooks(each)  # for weights that were frozen at first
         sharding.join([inner])
-        for wrapper in ddp.wrappers_around(models):
+        for wrapper in wrappers:
             ddp.join(wrapper, inner)
     return optimizer
 
@@ -196,6 +203,7 @@ def reset() -> None:
     casting.reset()
     ddp.watch.stop()
     late_optimizers.watch.stop()
+    in_backward.watch.stop()
     plain_backward.watch.stop()
     readback.forget_all()
     _amp_state.reset()

@@ -109,15 +109,20 @@ def _is_near(engine: Engine, lead: Engine, loss: Tensor | None) -> bool:
 
 def uses_of_leaves(roots: Sequence[Any]) -> Iterator[Tensor]:
     """Each tensor that a backward from `roots` gives a gradient, once for each use of it."""
+    edges = chain.from_iterable(node.next_functions for node in nodes_behind(roots))
+    return (node.variable for node, _ in edges if hasattr(node, "variable"))
+
+
+def nodes_behind(roots: Sequence[Any]) -> list[Any]:
+    """Each node of the graph that a backward from `roots` runs, once."""
     starts = (getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots)
     nodes: list[Any] = list(seen := set(filter(None, starts)))
-    while nodes:
-        for node, _ in nodes.pop().next_functions:
-            if (leaf := getattr(node, "variable", None)) is not None:
-                yield leaf
-            elif node is not None and node not in seen:
-                seen.add(node)
-                nodes.append(node)
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
 
 
 class Strays:

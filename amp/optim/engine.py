@@ -30,7 +30,7 @@ from amp.optim.model_hooks import attach_hooks
 from amp.optim.rules import STOCK_RULES, Batch
 from amp.optim.table import ParamTable, adopt
 from amp.scaling import LossScaler
-from amp.scaling.ledger import StepRecord
+from amp.scaling.ledger import Ledger, StepRecord
 from amp.scaling.statistics import StatisticsGuard
 from amp.torch_internals.distributed import in_process_group
 from amp.torch_internals.optimizers import has_step_hooks
@@ -55,6 +55,7 @@ class StepOptions:
     stochastic_rounding: bool = False
     # Whether a plain backward adds up in fp32 too, in `.grad` itself where it can.
     sums_in_fp32: bool = False
+    update_in_backward: bool = False
 
     def state_format(self, own: state.StateFormat, fuses: bool) -> state.StateFormat:
         """For an optimizer that would keep the state of a half parameter in its `own` format."""
@@ -69,6 +70,7 @@ class Engine(ApexNames):
     # Its gradients should come through a block, until it has said so. A string is what to say.
     expects_scale: bool | str = False
     has_looked_around = False
+    gradients_kind = Gradients
 
     def __init__(
         self,
@@ -199,7 +201,7 @@ class Engine(ApexNames):
 
     def _begin(self) -> Gradients:
         lean = not self.options.materialize_master_grads
-        self._gradients = Gradients(self._build_table(), lean, self.options.sums_in_fp32)
+        self._gradients = self.gradients_kind(self._build_table(), lean, self.options.sums_in_fp32)
         if not self._models:  # a copy finds those of its models again
             models, ids = [*known.models.values(), *known.named_models.values()], self.table.ids
             own = (model for model in models if not ids.isdisjoint(map(id, model.parameters())))
@@ -319,6 +321,10 @@ class Engine(ApexNames):
         """Have the next step clip to this norm, or to a lower one that is set already."""
         self._limit = min(max_norm, self.max_norm or max_norm)
 
+    def has_clipped(self, max_norm: float) -> bool:
+        """Whether an update has come first, and kept to this norm. It raises if one has not."""
+        return False
+
     def overrule(self, skip: bool) -> None:
         """For a front door that has judged these gradients, and told its scaler, by itself."""
         gradients = self.refresh()
@@ -411,9 +417,12 @@ class Engine(ApexNames):
         measured = gradients.measure()
         if gradients.peers is not None:
             gradients.peers.agree(ledger)
+        self.close_books(gradients, ledger)
+        return measured
+
+    def close_books(self, gradients: Gradients, ledger: Ledger) -> None:
         gradients.phase, names = Phase.UPDATING, partial(_names, gradients.table, self._models)
         self.last = ledger.close(self.options.skips or ledger.dynamic, names)
-        return measured
 
     def _warn_of_doubtful_gradients(self) -> None:
         if self._gradients.is_spoiled:
@@ -425,25 +434,34 @@ class Engine(ApexNames):
                 stacklevel=6,
             )
         elif self._gradients.has_unscaled_backward():
-            own_words, self.expects_scale = self.expects_scale, False
-            usual = (
-                "These fp16 gradients did not come through amp.scale_loss, so no loss scale has "
-                "kept the small ones from rounding to 0. Write `with amp.scale_loss(loss, "
-                "optimizer) as scaled: scaled.backward()`, or use half_dtype='bf16'."
-            )
-            warnings.warn(own_words if isinstance(own_words, str) else usual, stacklevel=6)
+            self.warn_of_missing_scale()
+
+    def warn_of_missing_scale(self) -> None:
+        own_words, self.expects_scale = self.expects_scale, False
+        usual = (
+            "These fp16 gradients did not come through amp.scale_loss, so no loss scale has "
+            "kept the small ones from rounding to 0. Write `with amp.scale_loss(loss, "
+            "optimizer) as scaled: scaled.backward()`, or use half_dtype='bf16'."
+        )
+        warnings.warn(own_words if isinstance(own_words, str) else usual, stacklevel=7)
 
     def update(self, grads: list[Any]) -> None:
         """Unscale, clip, update and write the half weights in one pass. The kernel does a skip."""
-        gradients, table, optimizer = self._gradients, self._gradients.table, self._optimizer()
         self.adopt_writes()
+        gradients = self._gradients
         skip = gradients.ledger.overflow if self.last.contents.skips else None
         rounding = self.rounding_state() if self.options.stochastic_rounding else None
         scales: Any
         scales, sum_sq = (None, gradients.sums.scale), gradients.ledger.total
         if gradients.clip is not None:
             scales, sum_sq = gradients.clip.folded_into(scales), gradients.clip.after(sum_sq)
-        shared = {"skip": skip, "sum_sq": sum_sq, "rounding": rounding}
+        self.update_rows(grads, scales, {"skip": skip, "sum_sq": sum_sq, "rounding": rounding})
+        if rounding is not None:
+            rounding[1:].add_(1 if skip is None else skip == 0)
+
+    def update_rows(self, grads: list[Any], scales: Any, shared: dict[str, Any]) -> None:
+        """Those with a gradient. `scales` has one for the plain rows, and one for the others."""
+        table, optimizer = self._gradients.table, self._optimizer()
         states, common = table.rows.states(optimizer.state), (table.launch, self.state_format)
         increment_version(list(compress(table.weights, map(is_not, grads, repeat(None)))))
         table.rows.mark_updated()
@@ -452,8 +470,6 @@ class Engine(ApexNames):
             batch = Batch._make((grads[rows], states[rows], *columns, *common, self.max_norm, own))
             if (batch := batch.with_gradients()).params:
                 self.rule.apply(optimizer.state, optimizer.param_groups[group], batch)
-        if rounding is not None:
-            rounding[1:].add_(1 if skip is None else skip == 0)
 
     def _finish(self) -> None:
         record, self._limit = self.last, None

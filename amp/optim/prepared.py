@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from amp.optim import checkpoint, fallback, masters
-from amp.optim.engine import Engine
+from amp.optim.engine import Engine, StepOptions
 from amp.optim.fused import FusedOptimizer
+from amp.optim.in_backward import InBackwardEngine
 from amp.torch_internals import optimizers as internals
 
 # These do nothing that the engine's own `zero_grad` does not.
@@ -161,9 +162,10 @@ def check_preparable(optimizer: Any) -> None:
     optimizer.__class__ = original
 
 
-def prepare(optimizer: Any, *args: Any, **kwargs: Any) -> Engine:
+def prepare(optimizer: Any, options: StepOptions, *args: Any, **kwargs: Any) -> Engine:
     """Give `optimizer` an `Engine` with these arguments, and masters for its half parameters."""
-    engine = Engine(optimizer, *args, **kwargs)
+    kind = InBackwardEngine if options.update_in_backward else Engine
+    engine = kind(optimizer, options, *args, **kwargs)
     replaced = vars(optimizer).pop("step", None)
     if replaced is not None and not internals.is_scheduler_wrapper(replaced):
         engine.own_step = replaced

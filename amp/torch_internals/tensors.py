@@ -90,6 +90,23 @@ def instances_in(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Ite
             yield value
 
 
+def saved_by(node: Any) -> Iterator[Tensor]:
+    """What a node of a graph keeps for its backward, without recomputing or unpacking any of it."""
+    for name in _saved_names(type(node)):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # an earlier backward has freed it
+            continue
+        for each in saved if isinstance(saved, tuple) else [saved]:
+            if isinstance(kept := getattr(each, "data", None), Tensor):
+                yield kept
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
 @ignoring_subclasses
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that it is a view of."""

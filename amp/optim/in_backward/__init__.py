@@ -1,0 +1,5 @@
+"""`update_in_backward=True`: weights are updated, and gradients freed, as backward reaches them."""
+
+from amp.optim.in_backward.engine import InBackwardEngine, check, watch
+
+__all__ = ["InBackwardEngine", "check", "watch"]
