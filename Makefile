@@ -1,7 +1,7 @@
 # make demo                 train the digits model at "auto" and O0 to O3
 # make test                 lint, build strictly, run tests/L0 and tests/L1
 # make test TORCH=2.11.0    run tests/L0 on the installed wheel, under another torch
-# make test-long            run the state machines, interrupts and architectures on many more cases
+# make test-long            run them with many more cases
 # make bench [DEVICE=cuda]  run the benchmarks
 # make test-gpu             run the GPU tests with the Python on PATH and no network
 
@@ -29,8 +29,7 @@ lint: $(VENV)/.strict
 	$(BIN)/lint-imports
 
 test-long: $(VENV)/.strict
-	AMP_LONG_TESTS=1 $(BIN)/pytest --numprocesses auto tests/L0 tests/L1 \
-		-k 'state_machine or interrupts or architectures or sweep'
+	AMP_LONG_TESTS=1 $(BIN)/pytest --numprocesses auto tests/L1 tests/L0
 
 # DeepSpeed builds its CPU Adam with the ninja on PATH.
 bench: $(VENV)/.strict $(VENV)/.frameworks
@@ -38,7 +37,7 @@ bench: $(VENV)/.strict $(VENV)/.frameworks
 
 $(VENV)/.base: constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) torch numpy 'setuptools>=77' wheel 'pybind11>=2.13' ninja
+	$(INSTALL) 'setuptools>=77' wheel 'pybind11>=2.13' ninja
 	touch $@
 
 # The demo does not wait for nvcc on a machine with no GPU.
@@ -47,15 +46,24 @@ $(VENV)/.demo: $(VENV)/.base $(BUILD_INPUTS)
 	$(INSTALL) --no-build-isolation --editable . scikit-learn
 	touch $@
 
+# torch and every extra. They are apart from the build, so that the two can run side by side.
+$(VENV)/.packages: $(VENV)/.base pyproject.toml
+	$(BIN)/python tests/requirements.py > $(VENV)/requirements.txt
+	$(INSTALL) --requirement $(VENV)/requirements.txt
+	touch $@
+
 # The frameworks that amp.compat is tested against. Megatron's own dependencies need a GPU.
-$(VENV)/.frameworks: $(VENV)/.base | $(VENV)/.strict
+$(VENV)/.frameworks: $(VENV)/.base | $(VENV)/.packages
 	$(INSTALL) psutil py-cpuinfo packaging
 	DS_ACCELERATOR=cpu $(INSTALL) --no-build-isolation deepspeed==0.20.3
 	$(INSTALL) --no-deps megatron-core==0.16.1
 	touch $@
 
-$(VENV)/.strict: $(VENV)/.base $(BUILD_INPUTS)
-	AMP_STRICT_BUILD=1 $(INSTALL) --no-build-isolation --editable '.[test,models,lint,bench]'
+$(VENV)/.built: $(VENV)/.base $(BUILD_INPUTS)
+	AMP_STRICT_BUILD=1 $(INSTALL) --no-build-isolation --no-deps --editable .
+	touch $@
+
+$(VENV)/.strict: $(VENV)/.packages $(VENV)/.built
 	touch $@ $(VENV)/.demo
 
 ifndef TORCH
@@ -63,7 +71,7 @@ ifndef TORCH
 test: lint suite
 
 suite: $(VENV)/.strict $(VENV)/.frameworks
-	$(BIN)/pytest --numprocesses auto --dist worksteal tests/L0 tests/L1
+	$(BIN)/pytest --numprocesses auto --dist worksteal tests/L1 tests/L0
 
 else
 

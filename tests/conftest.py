@@ -1,6 +1,9 @@
 import contextlib
+import gc
 import importlib.util
+import itertools
 import os
+import random
 import re
 
 import pytest
@@ -35,7 +38,32 @@ def pytest_ignore_collect(collection_path):
         needs |= {"diffusers", "transformers"}
     optional = {"hypothesis", "numpy", "sklearn", "transformers"}
     optional |= {"bitsandbytes", "diffusers", "peft", "safetensors", "torchao"}
+    optional |= {"accelerate", "datasets", "lightning", "pytorch_lightning", "trl"}
     return any(not importlib.util.find_spec(name) for name in needs & optional) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test marked `covering(n)`, keep cases in which every n parameter values meet once.
+
+    Of one marked `long`, keep none. AMP_LONG_TESTS=1 keeps everything, and so does a GPU.
+    """
+    if os.environ.get("AMP_LONG_TESTS") or torch.cuda.is_available():
+        return
+    marked = [item for item in items if item.get_closest_marker("covering")]
+    seen, spare = set(), {item for item in items if item.get_closest_marker("long")}
+    for item in random.Random(0).sample(marked, len(marked)):
+        values = [(name, id(value)) for name, value in item.callspec.params.items()]
+        meetings = itertools.combinations(values, *item.get_closest_marker("covering").args)
+        if fresh := {(item.function, meeting) for meeting in meetings} - seen:
+            seen |= fresh
+        else:
+            spare.add(item)
+    config.hook.pytest_deselected(items=list(spare))
+    items[:] = [item for item in items if item not in spare]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all that the frameworks have imported
 
 
 if "PYTEST_XDIST_WORKER" in os.environ:

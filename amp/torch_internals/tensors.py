@@ -92,7 +92,8 @@ def instances_in(kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Ite
 
 def saved_by(node: Any) -> Iterator[Tensor]:
     """What a node of a graph keeps for its backward, without recomputing or unpacking any of it."""
-    for name in _saved_names(type(node)):
+    kind: Any = type(node)
+    for name in _saved_names(kind):
         try:
             saved = getattr(node, name)
         except RuntimeError:  # an earlier backward has freed it

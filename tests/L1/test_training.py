@@ -42,6 +42,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("level", "loss_scale", "keep", "dtype"), CASES)
+@pytest.mark.covering(1)
 def test_digits(level, loss_scale, keep, dtype, device):
     expected = fp32_accuracy(device)
     settings = {"loss_scale": loss_scale, "keep_batchnorm_fp32": keep, "half_dtype": dtype}
@@ -85,6 +86,7 @@ def test_half_weights_without_masters_do_not_learn(device):
     assert run("O2", master_weights=False) > 2.2
 
 
+@pytest.mark.long
 def test_eight_bytes_per_parameter_follow_fp32_where_plain_o3_falls_behind(device):
     run = functools.partial(gpt.train, gpt.read_text(None), 200, 2e-4, device, progress=False)
     fp32 = run(opt_level="O0")

@@ -36,12 +36,12 @@ class Sweep:
         self._size = 0
         self._waiting: dict[int, Tensor] = {}
         self.arrivals: Counter[int] = Counter()
-        self.updated: dict[int, Tensor] = {}
+        self.updated: dict[int, Any] = {}
         self.too_early: list[Tensor] = []  # used again after their update
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        handles = []
+        handles: list[Any] = []
         try:
             handles += (w.register_post_accumulate_grad_hook(self._arrive) for w in self._trained)
             yield
@@ -53,7 +53,7 @@ class Sweep:
             self._note_reads()
             for weight in self.updated.values():
                 if type(weight) is Updated:
-                    weight.__class__ = nn.Parameter
+                    weight.__class__ = nn.Parameter  # type: ignore[assignment]
             for handle in handles:
                 handle.remove()
 

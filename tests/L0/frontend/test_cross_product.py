@@ -31,6 +31,7 @@ def loss_of(models, loss_id, step):
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize(("n_models", "n_optimizers", "n_losses"), SHAPES)
+@pytest.mark.covering(1)
 def test_follows_fp32(n_models, n_optimizers, n_losses, level, fused, device):
     places = [(k, m) for k in range(n_losses) for m in reached_by(k, n_models)]
     for bad_step, place in [(None, None), *itertools.product((0, 1), places)]:

@@ -71,6 +71,7 @@ def assert_agree(got, expected):
 @every_op
 @pytest.mark.parametrize("odd_values", [False, True], ids=["finite", "odd_values"])
 @pytest.mark.parametrize("other_options", [False, True], ids=["defaults", "other_options"])
+@pytest.mark.covering(2)
 def test_same_bits_as_the_scalar_back_end(op, odd_values, other_options, device):
     got, expected = (varied(op, where, odd_values=odd_values) for where in (device, "cpu"))
     options = {"max_norm": 2.0}

@@ -104,6 +104,7 @@ RECIPES = [
 
 @pytest.mark.parametrize(("level", "settings"), RECIPES)
 @pytest.mark.parametrize(("kind", "options"), STOCK)
+@pytest.mark.covering(1)
 def test_stock_optimizers_step_through_the_kernel(
     kind, options, level, settings, device, monkeypatch
 ):

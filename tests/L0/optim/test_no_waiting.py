@@ -79,6 +79,7 @@ FACTORS = [torch.nan, 1.0, 1.0, torch.inf, 1.0]
 @pytest.mark.parametrize("make", OPTIMIZERS)
 @pytest.mark.parametrize(("level", "settings"), RECIPES)
 @pytest.mark.parametrize("native", [True, False])
+@pytest.mark.covering(2)
 def test_steps_and_skips_never_wait(level, settings, make, native, device, request):
     with backends.forced(amp.kernels.backend(device) if native else "torch"):
         model, optimizer, step = prepared(level, settings, make, device)

@@ -23,11 +23,16 @@ PATIENCE = 240
 HEAVY = ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
 
 
+def processes():
+    may_fork = sys.platform == "linux" and not torch.cuda.is_available()
+    context = multiprocessing.get_context("forkserver" if may_fork else "spawn")
+    context.set_forkserver_preload([*HEAVY, "amp"])
+    return context
+
+
 class Pool:
     def __init__(self, size, backend="gloo"):
-        may_fork = sys.platform == "linux" and not torch.cuda.is_available()
-        context = multiprocessing.get_context("forkserver" if may_fork else "spawn")
-        context.set_forkserver_preload([*HEAVY, "amp"])
+        context = processes()
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):

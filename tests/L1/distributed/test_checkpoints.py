@@ -154,6 +154,7 @@ def test_a_rank_that_dies_ends_the_other_with_an_error(crash):
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("engine", [1, 3, "ddp"])
 @pytest.mark.parametrize("level", [1, 3])
+@pytest.mark.covering(1)
 def test_loads_on_another_number_of_ranks(ranks, engine, level, saved):
     model, optimizer, run = build(engine)
     amp.load_sharded(saved / str(level), model, optimizer)

@@ -42,6 +42,7 @@ def scales():
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("bucket_view", [False, True])
 @pytest.mark.parametrize("synced", ["TTT", "FFT", "TFT"])
+@pytest.mark.covering(1)
 def test_accumulation_follows_one_process(ranks, recipe, bucket_view, synced):
     expected, norms = rig.reference(range(3), micros=3, max_norm=1.0)
     model, optimizer = build(recipe, {"gradient_as_bucket_view": bucket_view}, max_grad_norm=1.0)

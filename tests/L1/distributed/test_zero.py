@@ -26,6 +26,7 @@ def build(level, make=rig.sgd, **config):
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("level", EVERY)
 @pytest.mark.parametrize("make", [rig.sgd, rig.adam])
+@pytest.mark.covering(1)
 def test_follows_one_process_with_clipping_and_an_overflow_on_one_rank(ranks, level, make):
     expected, norms = rig.reference([0, 1, 3, 4], max_norm=0.4, make=make)
     model, optimizer = build(level, make, clip_grad_norm=0.4)

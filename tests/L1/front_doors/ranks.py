@@ -1,7 +1,7 @@
 """Runs a module's `check_*` functions on several ranks at once, over gloo on loopback."""
 
 import os
-import subprocess
+import runpy
 import sys
 import tempfile
 import time
@@ -12,36 +12,38 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-ROOT = Path(__file__).parents[3]
+from tests.L1.distributed.pool import processes
 
 
 def launch(module, size, timeout=240):
     """Starting processes is the cost, so one launch runs every check. The first failure ends it."""
     with tempfile.TemporaryDirectory() as folder:
-        logs = [Path(folder, f"{rank}.log") for rank in range(size)]
-        ranks = []
+        arguments = [(module, rank, size, folder) for rank in range(size)]
+        ranks = [processes().Process(target=_run, args=each) for each in arguments]
         try:
-            for rank, log in enumerate(logs):
-                with log.open("w") as file:
-                    ranks.append(
-                        subprocess.Popen(
-                            [sys.executable, "-m", f"{__package__}.{module}", folder],
-                            env={**os.environ, **_environment(rank, size), "OMP_NUM_THREADS": "1"},
-                            cwd=ROOT,
-                            stdout=file,
-                            stderr=file,
-                        )
-                    )
+            for process in ranks:
+                process.start()
             deadline = time.monotonic() + timeout
-            while None in (codes := [process.poll() for process in ranks]):
+            while None in (codes := [process.exitcode for process in ranks]):
                 if any(codes) or time.monotonic() > deadline:
                     break
                 time.sleep(0.1)
         finally:
-            for process in ranks:
+            for process in filter(lambda process: process.pid, ranks):
                 process.kill()
-                process.wait()
+                process.join()
+        logs = sorted(Path(folder).glob("*.log"))
         assert codes == [0] * size, "\n".join(f"{log.name}:\n{log.read_text()}" for log in logs)
+
+
+def _run(module, rank, size, folder):
+    os.environ.update(_environment(rank, size))
+    torch.set_num_threads(1)
+    log = os.open(Path(folder, f"{rank}.log"), os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    sys.argv[1:] = [folder]
+    runpy.run_module(f"{__package__}.{module}", run_name="__main__")
 
 
 def _environment(rank, size):
