@@ -1,0 +1,144 @@
+"""What only Lightning's Trainer needs: its hooks, callbacks, schedulers and loggers."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import amp
+from amp.integrations._lightning_packages import is_a, package_of
+from amp.integrations._lightning_run import Run, numbered
+from amp.optim.masters import weight_of
+from amp.optim.model_hooks import AdoptWrites
+from amp.torch_internals.optimizers import find_hook
+
+_TOGGLES = "toggle_optimizer", "untoggle_optimizer"
+
+
+class Stage:
+    """One call of `fit`, `validate`, `test` or `predict`."""
+
+    def __init__(self, run: Run, module: Any) -> None:
+        self.run, self.module, self.trainer = run, module, module.trainer
+        self.is_unwatched = False  # the step comes next, and no code of the user's before it
+        self._is_fit = self.trainer.state.fn == "fit"
+        self._optimizers: list[Any] = []
+        self._holds: dict[int, ExitStack] = defaultdict(ExitStack)  # by the id of an optimizer
+        helpers = import_module(f"{package_of(module).__name__}.utilities.model_helpers")
+        self._is_overridden = helpers.is_overridden
+        if self._is_fit:
+            self._check_averages()
+        self.trainer.strategy.model_to_device()  # "auto" chooses by the device
+        run.initialize(module)
+
+    def _callbacks(self, *kinds: str) -> list[str]:
+        found = (each for each in self.trainer.callbacks if any(is_a(each, k) for k in kinds))
+        return [type(each).__name__ for each in found]
+
+    def _check_averages(self) -> None:
+        options = self.run.options
+        if options.get("opt_level") in ("auto", "O2", "O3") and options.get("enabled", True):
+            for name in self._callbacks("WeightAveraging", "StochasticWeightAveraging"):
+                raise ValueError(
+                    f"{name} passes its average through the half weights, where small updates "
+                    "are lost. Use amp.EMA in a callback of your own, or opt_level='O1'."
+                )
+
+    def prepare(self, optimizers: list[Any]) -> None:
+        if not self._is_fit:
+            return  # these are an earlier fit's
+        self.run.retire_optimizers()
+        self._optimizers = list(optimizers)
+        for optimizer in optimizers:
+            self.run.prepare(optimizer)
+        if any(engine.table.mastered for engine in self.run.engines):
+            for name in self._callbacks("BaseFinetuning"):
+                raise ValueError(
+                    f"{name} looks for the model's parameters in the optimizer, which holds "
+                    "their fp32 masters. Use opt_level='auto' in bf16, or opt_level='O1'."
+                )
+        if not self.module.automatic_optimization:
+            for name in _TOGGLES:
+                setattr(self.module, name, partial(_toggle_weights, self.module, name))
+            if (wrapper := self.trainer.strategy.model) is not self.module:
+                wrapper.averages_every_backward = True  # `manual_backward` arms DDP each time
+
+    def end(self) -> None:
+        for undo in self._holds.values():
+            undo.close()
+        for name in _TOGGLES:
+            vars(self.module).pop(name, None)
+        self.run.pause()
+
+    def catch_up(self) -> None:
+        """With whatever callbacks and hooks have done since the last batch."""
+        if self.trainer.optimizers != self._optimizers:
+            self.prepare(self.trainer.optimizers)
+        # As a call of the module would. A step may call only its parts.
+        if (hook := find_hook(self.module, AdoptWrites)) is not None:
+            hook.now()
+
+    @contextmanager
+    def true_gradients_for(self, *hooks: str) -> Iterator[None]:
+        """If the user has one of these `hooks`, the module's parameters are the masters in it."""
+        owners = self.module, *self.trainer.callbacks
+        pairs = ((hook, owner) for hook in hooks for owner in owners if hasattr(owner, hook))
+        with ExitStack() as undo:
+            if any(self._is_overridden(*pair) for pair in pairs):
+                self._show_masters(undo)
+            else:
+                _set_for_now(undo, self, "is_unwatched", True)
+            yield
+
+    def _show_masters(self, undo: ExitStack) -> None:
+        masters = {}
+        for table in (engine.table for engine in self.run.engines):
+            masters.update(zip(table.weights[: table.mastered], table.params, strict=False))
+        for module in self.module.modules() if masters else ():
+            for name, weight in list(module.named_parameters("", False, remove_duplicate=False)):
+                if weight in masters:
+                    _set_for_now(undo, module, name, masters[weight])
+
+    def after_step(self, optimizer: Any) -> None:
+        self._hold_schedulers(optimizer)
+        trainer, connector = self.trainer, self.trainer._logger_connector
+        if trainer.loggers and connector.should_update_logs:
+            norms = numbered("amp/grad_norm", trainer.optimizers)
+            own = {k: amp.last_step(optimizer).grad_norm for k in norms if norms[k] is optimizer}
+            connector.log_metrics({k: float(v) for k, v in (self.run.metrics() | own).items()})
+
+    def _hold_schedulers(self, optimizer: Any) -> None:
+        """From a skip until the optimizer's next step. Only a per-step scheduler costs a wait."""
+        (undo := self._holds[id(optimizer)]).close()
+        for config in self.trainer.lr_scheduler_configs:
+            is_concerned = config.interval == "step" and config.scheduler.optimizer is optimizer
+            if not (is_concerned and amp.last_step(optimizer).skipped):
+                continue
+            if self.module.automatic_optimization:  # so that no `lr_scheduler_step` runs either
+                _set_for_now(undo, config, "frequency", sys.maxsize)
+            else:  # an attribute would end up in its state_dict
+                _set_for_now(undo, config.scheduler, "__class__", _held(config.scheduler.__class__))
+
+
+def _set_for_now(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+@cache
+def _held(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"step": lambda *args, **kwargs: None})
+
+
+def _toggle_weights(module: Any, name: str, optimizer: Any) -> None:
+    """Lightning freezes what the optimizers hold, and freezing a master does not stop autograd."""
+    with ExitStack() as undo:
+        for group in (group for each in module.trainer.optimizers for group in each.param_groups):
+            undo.callback(group.update, params=group["params"])
+            group["params"] = list(map(weight_of, group["params"]))
+        getattr(type(module), name)(module, optimizer)

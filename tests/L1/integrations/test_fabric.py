@@ -1,0 +1,172 @@
+"""AmpPrecision under Lightning's Fabric, in one process."""
+
+import copy
+
+import lightning as L
+import lightning_fabric
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import amp
+from tests.L1.integrations import lightning_rig as rig
+from tests.L1.integrations.lightning_rig import (
+    assert_trained_alike,
+    batches,
+    every_kind_of_master,
+    every_recipe,
+    fabric_loop,
+    network,
+    plugin,
+    weights,
+)
+
+other_warnings_fail = rig.other_warnings_fail
+
+
+def set_up(*plugins, optimizer=rig.sgd, seed=0, kind=L.Fabric, **options):
+    fabric = kind(**{"accelerator": "cpu", "devices": 1, **options}, plugins=list(plugins))
+    model = network(seed=seed)
+    return fabric, *fabric.setup(model, optimizer(model.parameters()))
+
+
+@every_recipe
+@pytest.mark.parametrize(
+    "clip", [{"max_norm": 0.5}, {"max_norm": 0.2, "norm_type": "inf"}, {"clip_val": 0.1}]
+)
+def test_accumulation_clipping_and_a_skip_agree_with_fp32(level, half, clip, device):
+    data = [[tensor.to(device) for tensor in batch] for batch in batches(8, bad=[2])]
+    reference = set_up(accelerator=device.type)
+    expected = fabric_loop(*reference, data[:2] + data[4:], 2, **clip)
+    run = set_up(plugin(level, half), accelerator=device.type)
+    norms = fabric_loop(*run, data, 2, **clip)
+    assert_trained_alike(run[1], reference[1], network(), half)
+    if "max_norm" in clip:
+        assert not norms.pop(1).isfinite()
+        torch.testing.assert_close(
+            torch.stack(norms).float(), torch.stack(expected), rtol=rig.TOLERANCE[half], atol=0
+        )
+
+
+def test_an_overflow_that_nothing_skips_is_still_an_error():
+    run = set_up(plugin("O2", "fp16", loss_scale=8))
+    with pytest.raises(RuntimeError, match="non-finite"):
+        fabric_loop(*run, batches(1, bad=[0]), max_norm=1)
+
+
+@every_kind_of_master
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_save_and_load_resume_bit_for_bit(level, half, by_hand, tmp_path):
+    data, path = batches(9, bad=[1]), tmp_path / "a.ckpt"
+    fabric, model, optimizer = set_up(first := plugin(level, half), optimizer=rig.adamw)
+    fabric_loop(fabric, model, optimizer, data[:4])
+    state = {"model": model, "optimizer": optimizer}
+    fabric.save(path, {k: v.state_dict() for k, v in state.items()} if by_hand else state)
+    fabric_loop(fabric, model, optimizer, data[4:])
+    expected = weights(model), first.state_dict()
+
+    amp.reset()
+    fabric, model, optimizer = set_up(second := plugin(level, half), optimizer=rig.adamw, seed=1)
+    state = {"model": model, "optimizer": optimizer}
+    if by_hand:
+        for name, saved in fabric.load(path).items():
+            state[name].load_state_dict(saved)
+    else:
+        assert fabric.load(path, state) == {}
+    fabric_loop(fabric, model, optimizer, data[4:])
+    assert torch.equal(weights(model), expected[0])
+    assert second.state_dict() == expected[1]
+
+
+def test_a_file_of_weights_has_nothing_else(tmp_path):
+    fabric, model, _ = set_up(plugin("O2", "fp16"))
+    fabric.save(tmp_path / "a.pt", model.state_dict())
+    (other := network(seed=1)).load_state_dict(torch.load(tmp_path / "a.pt"))
+    assert torch.equal(weights(other), weights(network()))
+
+
+def test_the_logger_hears_of_each_change():
+    notebook = rig.Notebook()
+    run = set_up(plugin("O2", "fp16"), loggers=notebook, kind=lightning_fabric.Fabric)
+    fabric_loop(*run, batches(4, bad=[2]))
+    assert notebook.column("amp/loss_scale") == {0: 1024, 2: 512}
+    assert notebook.column("amp/skipped_steps") == {0: 0, 2: 1}
+
+
+@every_kind_of_master
+def test_models_and_optimizers_that_are_set_up_one_by_one(level, half):
+    def train(*plugins):
+        fabric = L.Fabric(accelerator="cpu", plugins=list(plugins))
+        first, second = (fabric.setup_module(part) for part in (network(4, 3), network(3, 2)))
+        gain = nn.Parameter(torch.ones([]))
+        optimizers = fabric.setup_optimizers(
+            rig.sgd(first.parameters()), rig.Lionish(second.parameters()), rig.sgd([gain])
+        )
+        for x, y, _ in batches(3):
+            fabric.backward(F.mse_loss(gain * second(first(x)), y))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        copy.deepcopy(first)(x)
+        return nn.ModuleList([first.module, second.module]), gain.item()
+
+    reference, expected = train()
+    model, gain = train(plugin(level, half))
+    assert_trained_alike(model, reference, nn.ModuleList([network(4, 3), network(3, 2)]), half)
+    assert gain - 1 == pytest.approx(expected - 1, rel=rig.TOLERANCE[half])
+
+
+def test_an_optimizer_before_any_model_is_refused():
+    fabric = L.Fabric(accelerator="cpu", plugins=plugin("O2", "fp16"))
+    optimizer = fabric.setup_optimizers(rig.sgd((model := network()).parameters()))
+    with pytest.raises(RuntimeError, match=r"fabric\.setup\(model, optimizer\)"):
+        fabric_loop(fabric, fabric.setup_module(model), optimizer, batches(1))
+
+
+class Sam(torch.optim.SGD):
+    def step(self, closure=None):
+        params = self.param_groups[0]["params"]
+        climbs = [0.5 * param.grad for param in params]
+        with torch.no_grad():
+            torch._foreach_add_(params, climbs)
+        closure()
+        with torch.no_grad():
+            torch._foreach_sub_(params, climbs)
+        torch.optim.SGD.step(self)
+
+
+@every_kind_of_master
+@pytest.mark.parametrize("make", [rig.Lionish, lambda params: Sam(params, 0.1)])
+def test_closures(level, half, make):
+    def train(*plugins):
+        fabric, model, optimizer = set_up(*plugins, optimizer=make)
+        for x, y, _ in batches(3):
+
+            def closure(x=x, y=y):
+                optimizer.zero_grad()
+                fabric.backward(F.mse_loss(model(x), y))
+
+            if isinstance(optimizer, Sam):
+                closure()
+            optimizer.step(closure)
+        return model
+
+    reference = train()
+    assert_trained_alike(train(plugin(level, half)), reference, network(), half)
+
+
+def test_each_loss_may_have_its_own_scale():
+    fabric, model, optimizer = set_up(plugin("O2", "fp16", num_losses=2))
+    fabric.backward(rig.with_gradient_times(model(torch.ones(4)).sum(), torch.inf), loss_id=1)
+    optimizer.step()
+    assert amp.last_step(optimizer).skipped
+    assert [state["loss_scale"] for state in amp.state_dict().values()] == [1024, 512]
+
+
+def test_reading_a_scaled_gradient_gets_a_warning():
+    fabric, model, optimizer = set_up(plugin("auto", "fp16"))
+    fabric.backward(model(torch.ones(4)).sum())
+    L.pytorch.utilities.grad_norm(model, 2)
+    with pytest.warns(UserWarning, match=r"still scaled.*amp\.master_params"):
+        optimizer.step()
