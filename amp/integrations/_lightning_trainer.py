@@ -96,7 +96,7 @@ class Stage:
             yield
 
     def _show_masters(self, undo: ExitStack) -> None:
-        masters = {}
+        masters: dict[Any, Any] = {}
         for table in (engine.table for engine in self.run.engines):
             masters.update(zip(table.weights[: table.mastered], table.params, strict=False))
         for module in self.module.modules() if masters else ():

@@ -1,9 +1,11 @@
 """Tiny LightningModules and Fabric loops. The reference is Lightning's own fp32 run of each."""
 
+import contextlib
 import copy
 import logging
 import os
 import warnings
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -32,11 +34,19 @@ ADVICE = (
 )
 
 
-@pytest.fixture(autouse=True)
-def other_warnings_fail():
-    with warnings.catch_warnings():
+@contextlib.contextmanager
+def surroundings():
+    """Other warnings fail. Lightning's search for installed callbacks is slow."""
+    no_search = mock.patch("lightning.fabric.utilities.registry.entry_points", return_value=[])
+    with warnings.catch_warnings(), no_search:
         warnings.simplefilter("error", UserWarning)
         warnings.filterwarnings("ignore", ADVICE)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def in_surroundings():
+    with surroundings():
         yield
 
 

@@ -22,7 +22,7 @@ from tests.L1.integrations.lightning_rig import (
     weights,
 )
 
-other_warnings_fail = rig.other_warnings_fail
+in_surroundings = rig.in_surroundings
 
 
 def set_up(*plugins, optimizer=rig.sgd, seed=0, kind=L.Fabric, **options):

@@ -35,7 +35,7 @@ from tests.L1.integrations.lightning_rig import (
     weights,
 )
 
-other_warnings_fail = rig.other_warnings_fail
+in_surroundings = rig.in_surroundings
 
 
 @every_recipe

@@ -1,7 +1,6 @@
 """AmpPrecision with DDP. Each `check_` function runs, whole, in two processes."""
 
 import gc
-import warnings
 
 import lightning as L
 import pytest
@@ -49,10 +48,10 @@ def test_two_ranks(pool, check, tmp_path):
 
 
 def run(check, folder):
-    warnings.filterwarnings("ignore", rig.ADVICE)
     gc.freeze()  # amp.initialize searches the collector's objects for a DDP
     for level, half in RECIPES if rig.LONG else CHECKS[check]:
-        globals()[f"check_{check}"](level, half, folder)
+        with rig.surroundings():
+            globals()[f"check_{check}"](level, half, folder)
         amp.reset()
 
 
