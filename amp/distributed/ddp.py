@@ -202,6 +202,10 @@ class ReplicaPeers(GroupPeers):
     def next_backward(self, current: Pass, continues: bool) -> bool:
         return any(replicas.has_local_sums and replicas.may_average for replicas in self.followed)
 
+    def average(self, params: list[Tensor]) -> None:
+        for group in self.groups if params else ():
+            average_gradients(params, group)
+
     def after_backward(self) -> None:
         for replicas in self.followed:
             replicas.after_backward()

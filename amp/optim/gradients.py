@@ -6,7 +6,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import repeat
+from itertools import compress, count, repeat
+from operator import attrgetter, not_
 from typing import Any
 from weakref import WeakSet
 
@@ -40,6 +41,7 @@ class Phase(Enum):
 
 SPENT = (Phase.EMPTY, Phase.SHARED)
 BUSY = (Phase.IN_BACKWARD, Phase.UPDATING)
+_requires_grad = attrgetter("requires_grad")
 
 
 @dataclass(eq=False)
@@ -86,6 +88,9 @@ class Peers:
         It `continues` if it adds to gradients that were left scaled.
         """
         return False
+
+    def average(self, params: list[Tensor]) -> None:
+        """Their gradients, which are local sums that the next backward will not take."""
 
     def after_backward(self) -> None:
         """Runs while the gradients are still scaled."""
@@ -235,7 +240,16 @@ class Gradients:
         if masters_too and self.sums.place is not Place.NOWHERE:
             self.sums.expose([])
             totals[: table.mastered] = self.sums.column([])
-            self.sums.drop(set(range(table.mastered)).difference(current.taken))
+            # A master that is frozen takes nothing from this pass, so it keeps its sum.
+            trains = list(map(_requires_grad, table.params[: table.mastered]))
+            frozen = list(compress(count(), map(not_, trains)))
+            self.sums.drop(set(compress(count(), trains)).difference(current.taken))
+            for row in frozen:
+                totals[row] = None
+            if self.peers is not None:
+                self.peers.average(
+                    [table.params[r] for r in frozen if table.weights[r].requires_grad]
+                )
         current.gave_back = bool(present(totals))
         for row, total in enumerate(totals[: self._set_aside]) if current.gave_back else ():
             if total is not None and row not in current.taken:

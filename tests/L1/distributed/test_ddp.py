@@ -58,6 +58,18 @@ def test_accumulation_follows_one_process(ranks, recipe, bucket_view, synced):
     rig.assert_same_on_all_ranks(rig.snapshot(model, optimizer))
 
 
+@pytest.mark.parametrize("recipe", ["O2", "lean"])
+def test_a_master_that_is_frozen_for_the_last_pass_keeps_its_averaged_sum(ranks, recipe):
+    model, optimizer = build(recipe, model=nn.Linear(1, 1))
+    weight, bias = amp.master_params(optimizer)
+    with model.no_sync():
+        scaled_backward(model(torch.tensor([1.0 + dist.get_rank()])).sum(), optimizer)
+    weight.requires_grad = False
+    scaled_backward(model(torch.tensor([8.0])).sum(), optimizer)
+    weight.requires_grad = True
+    assert (weight.grad.item(), bias.grad.item()) == (1.5, 2)
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("recipe", ["O2", "compact"])
 def test_every_rank_starts_from_the_exact_masters_of_rank_zero(ranks, recipe):
