@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from amp.integrations._lightning_packages import is_a
 from amp.integrations._lightning_run import Run
+from amp.integrations._lightning_schedulers import hold_on_skips
 from amp.optim.engine import engine_of
 from amp.scaling.readback import Readback
 
@@ -33,8 +34,8 @@ def caller_of(plugin: Any) -> Any:
 
 def extend(strategy: Any, run: Run) -> None:
     """Put the functions below around this one strategy's methods of the same names."""
-    methods = setup_module, setup_optimizer, clip_gradients_norm, save_checkpoint, load_checkpoint
-    for method in methods:
+    setups = setup_module, setup_optimizer, setup_module_and_optimizers
+    for method in (*setups, clip_gradients_norm, save_checkpoint, load_checkpoint):
         own = partial(getattr(type(strategy), method.__name__), strategy)
         setattr(strategy, method.__name__, partial(method, run, own))
 
@@ -47,6 +48,12 @@ def setup_module(run: Run, own: Any, module: nn.Module) -> Any:
 def setup_optimizer(run: Run, own: Any, optimizer: Any) -> Any:
     run.prepare(optimizer)
     return own(optimizer)
+
+
+def setup_module_and_optimizers(run: Run, own: Any, *args: Any, **kwargs: Any) -> Any:
+    module, optimizers, scheduler = own(*args, **kwargs)
+    hold_on_skips(scheduler)
+    return module, optimizers, scheduler
 
 
 def clip_gradients_norm(

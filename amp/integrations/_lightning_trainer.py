@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import amp
 from amp.integrations._lightning_packages import is_a, package_of
 from amp.integrations._lightning_run import Run, numbered
+from amp.integrations._lightning_schedulers import hold_on_skips
 from amp.optim.masters import weight_of
 from amp.optim.model_hooks import AdoptWrites
 from amp.torch_internals.optimizers import find_hook
@@ -28,7 +27,6 @@ class Stage:
         self.is_unwatched = False  # the step comes next, and no code of the user's before it
         self._is_fit = self.trainer.state.fn == "fit"
         self._optimizers: list[Any] = []
-        self._holds: dict[int, ExitStack] = defaultdict(ExitStack)  # by the id of an optimizer
         helpers = import_module(f"{package_of(module).__name__}.utilities.model_helpers")
         self._is_overridden = helpers.is_overridden
         if self._is_fit:
@@ -69,8 +67,6 @@ class Stage:
                 wrapper.averages_every_backward = True  # `manual_backward` arms DDP each time
 
     def end(self) -> None:
-        for undo in self._holds.values():
-            undo.close()
         for name in _TOGGLES:
             vars(self.module).pop(name, None)
         self.run.pause()
@@ -104,35 +100,24 @@ class Stage:
                 if weight in masters:
                     _set_for_now(undo, module, name, masters[weight])
 
-    def after_step(self, optimizer: Any) -> None:
-        self._hold_schedulers(optimizer)
+    def before_step(self) -> None:
+        self.catch_up()
+        for config in self.trainer.lr_scheduler_configs:
+            # Under manual optimization the interval says nothing: the module makes the calls.
+            if config.interval == "step" or not self.module.automatic_optimization:
+                hold_on_skips(config.scheduler)
+
+    def log(self, optimizer: Any) -> None:
         trainer, connector = self.trainer, self.trainer._logger_connector
         if trainer.loggers and connector.should_update_logs:
             norms = numbered("amp/grad_norm", trainer.optimizers)
             own = {k: amp.last_step(optimizer).grad_norm for k in norms if norms[k] is optimizer}
             connector.log_metrics({k: float(v) for k, v in (self.run.metrics() | own).items()})
 
-    def _hold_schedulers(self, optimizer: Any) -> None:
-        """From a skip until the optimizer's next step. Only a per-step scheduler costs a wait."""
-        (undo := self._holds[id(optimizer)]).close()
-        for config in self.trainer.lr_scheduler_configs:
-            is_concerned = config.interval == "step" and config.scheduler.optimizer is optimizer
-            if not (is_concerned and amp.last_step(optimizer).skipped):
-                continue
-            if self.module.automatic_optimization:  # so that no `lr_scheduler_step` runs either
-                _set_for_now(undo, config, "frequency", sys.maxsize)
-            else:  # an attribute would end up in its state_dict
-                _set_for_now(undo, config.scheduler, "__class__", _held(config.scheduler.__class__))
-
 
 def _set_for_now(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
-
-
-@cache
-def _held(kind: type) -> type:
-    return type(kind.__name__, (kind,), {"step": lambda *args, **kwargs: None})
 
 
 def _toggle_weights(module: Any, name: str, optimizer: Any) -> None:

@@ -146,12 +146,12 @@ class AmpPrecision(*PRECISIONS):  # type: ignore[misc]
         is_users = self._stage is None or not model.automatic_optimization
         is_users = is_users and getattr(closure, "__name__", "") != "do_nothing_closure"
         if self._stage is not None:
-            self._stage.catch_up()
+            self._stage.before_step()
             closure = partial(self._wrap_closure, model, optimizer, closure)
         result = self._run.step(optimizer, closure, is_users, kwargs)
         if engine_of(optimizer) is not None:
             if self._stage is not None:
-                self._stage.after_step(optimizer)
+                self._stage.log(optimizer)
             elif self._log_to_fabric is not None:
                 self._log_to_fabric()
         return result

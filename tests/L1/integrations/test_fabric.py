@@ -1,6 +1,7 @@
 """AmpPrecision under Lightning's Fabric, in one process."""
 
 import copy
+import pickle
 
 import lightning as L
 import lightning_fabric
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR
 
 import amp
 from tests.L1.integrations import lightning_rig as rig
@@ -47,6 +49,22 @@ def test_accumulation_clipping_and_a_skip_agree_with_fp32(level, half, clip, dev
         torch.testing.assert_close(
             torch.stack(norms).float(), torch.stack(expected), rtol=rig.TOLERANCE[half], atol=0
         )
+
+
+@pytest.mark.parametrize(("period", "advances"), [(1, 3), (3, 2)])
+def test_a_skip_holds_a_scheduler_only_if_it_is_per_step(period, advances):
+    fabric, model = L.Fabric(accelerator="cpu", plugins=plugin("O2", "fp16")), network()
+    scheduler = ExponentialLR(optimizer := rig.sgd(model.parameters()), 0.5)
+    keys = scheduler.state_dict().keys()
+    model, optimizer, scheduler = fabric.setup(model, optimizer, scheduler=scheduler)
+    data = batches(6, bad=[0, 2, 5])
+    for start in range(0, 6, period):
+        fabric_loop(fabric, model, optimizer, data[start : start + period])
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 0.1 * 0.5**advances
+    assert scheduler.state_dict().keys() == keys
+    twin = pickle.loads(pickle.dumps(scheduler))
+    assert (type(twin), twin.last_epoch) == (ExponentialLR, advances)
 
 
 def test_an_overflow_that_nothing_skips_is_still_an_error():

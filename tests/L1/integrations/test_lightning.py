@@ -285,22 +285,22 @@ def test_batch_norm_statistics_outlast_a_forward_that_overflows(level, half):
     assert_trained_alike(model, reference, start, half)
 
 
-def test_a_per_step_scheduler_is_held_under_manual_optimization_too():
+def test_under_manual_optimization_a_scheduler_is_held_if_each_step_calls_it():
     class Scheduled(rig.Gan):
         def training_step(self, batch):
-            schedulers = self.lr_schedulers()
             super().training_step(batch)
-            for scheduler in schedulers:
+            for scheduler in self.lr_schedulers()[:2]:
                 scheduler.step()
+
+        def on_train_epoch_end(self):
+            self.lr_schedulers()[2].step()
 
         def configure_optimizers(self):
             first, second = super().configure_optimizers()
-            pairs = (first, "step"), (first, "epoch"), (second, "step")
-            return [first, second], [{"scheduler": StepLR(o, 9), "interval": i} for o, i in pairs]
+            return [first, second], [StepLR(each, 9) for each in (first, second, first)]
 
     fit(model := Scheduled(True, bad_side=0), batches(4, bad=[1, 3]), plugin("O2", "fp16"))
-    assert [each.last_epoch for each in model.lr_schedulers()] == [2, 4, 4]
-    assert set(map(type, model.lr_schedulers())) == {StepLR}
+    assert [each.last_epoch for each in model.lr_schedulers()] == [2, 4, 1]
 
 
 def test_the_other_package_trains_and_clips_too():
