@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -12,12 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from amp.integrations._lightning_packages import is_a
-from amp.integrations._lightning_run import Run
+from amp.integrations._lightning_run import IN_GROUP, Run
 from amp.integrations._lightning_schedulers import hold_on_skips
 from amp.optim.engine import engine_of
 from amp.scaling.readback import Readback
-
-_KEY = "AmpPrecision"  # as in the Trainer's checkpoints
 
 
 def caller_of(plugin: Any) -> Any:
@@ -35,7 +32,7 @@ def caller_of(plugin: Any) -> Any:
 def extend(strategy: Any, run: Run) -> None:
     """Put the functions below around this one strategy's methods of the same names."""
     setups = setup_module, setup_optimizer, setup_module_and_optimizers
-    for method in (*setups, clip_gradients_norm, save_checkpoint, load_checkpoint):
+    for method in (*setups, clip_gradients_norm, get_optimizer_state):
         own = partial(getattr(type(strategy), method.__name__), strategy)
         setattr(strategy, method.__name__, partial(method, run, own))
 
@@ -73,27 +70,12 @@ def clip_gradients_norm(
     return run.clip_by_norm(optimizer, max_norm)
 
 
-def save_checkpoint(run: Run, own: Any, path: Any, state: Any, *args: Any, **kwargs: Any) -> None:
-    own(path, {_KEY: run.state_dict(), **state} if _resumes(state) else state, *args, **kwargs)
-
-
-def load_checkpoint(
-    run: Run, own: Any, path: Any, state: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    """With no `state`, the user is going to load the parts by hand."""
-    rest = own(path, state, *args, **kwargs)
-    saved = rest.pop(_KEY, None) if isinstance(rest, dict) else None
-    if saved is not None and (not state or _resumes(state)):
-        run.load_state_dict(saved)
-    return rest
-
-
-def _resumes(state: Any) -> bool:
-    """Whether it has an optimizer or its state. A file of weights alone stays as it is."""
-    return isinstance(state, Mapping) and any(
-        "param_groups" in value if isinstance(value, Mapping) else hasattr(value, "param_groups")
-        for value in state.values()
-    )
+def get_optimizer_state(run: Run, own: Any, optimizer: Any) -> Any:
+    run.take_state(optimizer)
+    state = own(optimizer)
+    if groups := state.get("param_groups"):
+        state["param_groups"] = [{**groups[0], IN_GROUP: run.state_dict()}, *groups[1:]]
+    return state
 
 
 class Log:

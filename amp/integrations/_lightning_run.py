@@ -25,6 +25,8 @@ from amp.optim.masters import weight_of
 from amp.policy import Policy
 
 STATE_VERSION = 1
+# Fabric saves no plug-in. torch's loader keeps a key of an optimizer's group, even before set-up.
+IN_GROUP = "amp_precision"
 
 
 class Run:
@@ -119,6 +121,12 @@ class Run:
             amp.load_state_dict(state["amp"])
             self.steps, self.skips = state["steps"], state["skipped_steps"]
 
+    def take_state(self, optimizer: Any) -> None:
+        """Go on from the state that a checkpoint of Fabric's has left in the optimizer."""
+        if IN_GROUP in (group := optimizer.param_groups[0]):
+            self.load_state_dict(group[IN_GROUP])
+            del group[IN_GROUP]
+
     def metrics(self) -> dict[str, Any]:
         """Reading them waits for the device."""
         scales = [scaler.scale for scaler in amp._amp_state.loss_scalers]
@@ -129,7 +137,8 @@ class Run:
     def scale_loss(self, loss: Tensor, loss_id: int) -> AbstractContextManager[Tensor]:
         self.notice_readers()
         self._passes += 1
-        engines = self.engines
+        for engine in (engines := self.engines):
+            self.take_state(engine.optimizer)
         optimizers = [
             each.optimizer for each in (self._owners(engines) if engines[1:] else engines)
         ]

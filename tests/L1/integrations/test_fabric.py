@@ -74,34 +74,29 @@ def test_an_overflow_that_nothing_skips_is_still_an_error():
 
 
 @every_kind_of_master
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_save_and_load_resume_bit_for_bit(level, half, by_hand, tmp_path):
+@pytest.mark.parametrize("way", ["fabric.load", "by hand", "before setup"])
+def test_save_and_load_resume_bit_for_bit(level, half, way, tmp_path):
     data, path = batches(9, bad=[1]), tmp_path / "a.ckpt"
     fabric, model, optimizer = set_up(first := plugin(level, half), optimizer=rig.adamw)
     fabric_loop(fabric, model, optimizer, data[:4])
     state = {"model": model, "optimizer": optimizer}
-    fabric.save(path, {k: v.state_dict() for k, v in state.items()} if by_hand else state)
+    fabric.save(path, {k: v.state_dict() for k, v in state.items()} if way == "by hand" else state)
     fabric_loop(fabric, model, optimizer, data[4:])
     expected = weights(model), first.state_dict()
 
     amp.reset()
-    fabric, model, optimizer = set_up(second := plugin(level, half), optimizer=rig.adamw, seed=1)
-    state = {"model": model, "optimizer": optimizer}
-    if by_hand:
-        for name, saved in fabric.load(path).items():
+    fabric = L.Fabric(accelerator="cpu", plugins=(second := plugin(level, half)))
+    parts = (model := network(seed=1)), rig.adamw(model.parameters())
+    state = dict(zip(state, parts if way == "before setup" else fabric.setup(*parts), strict=True))
+    if way == "by hand":
+        for name, saved in torch.load(path).items():
             state[name].load_state_dict(saved)
     else:
         assert fabric.load(path, state) == {}
+    model, optimizer = fabric.setup(*parts) if way == "before setup" else state.values()
     fabric_loop(fabric, model, optimizer, data[4:])
     assert torch.equal(weights(model), expected[0])
     assert second.state_dict() == expected[1]
-
-
-def test_a_file_of_weights_has_nothing_else(tmp_path):
-    fabric, model, _ = set_up(plugin("O2", "fp16"))
-    fabric.save(tmp_path / "a.pt", model.state_dict())
-    (other := network(seed=1)).load_state_dict(torch.load(tmp_path / "a.pt"))
-    assert torch.equal(weights(other), weights(network()))
 
 
 def test_the_logger_hears_of_each_change():
