@@ -61,6 +61,8 @@ class Run:
         defaults = {"cast_model_inputs": False} if has_steps else {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "max_grad_norm has no effect here: no optimizer")
+            if self._is_live:
+                warnings.filterwarnings("ignore", "Earlier .* call starts their loss scale afresh")
             amp.initialize(model, optimizer, **{**defaults, **self.options})
         policy: Any = amp._amp_state.opt_properties
         self.policy, self._is_live, self._models[id(model)] = policy, True, model

@@ -130,6 +130,13 @@ def test_models_and_optimizers_that_are_set_up_one_by_one(level, half):
     assert gain - 1 == pytest.approx(expected - 1, rel=rig.TOLERANCE[half])
 
 
+def test_a_model_that_is_set_up_later_leaves_the_scale_alone():
+    fabric, *_ = run = set_up(plugin("O2", "fp16"))
+    fabric_loop(*run, batches(1, bad=[0]))
+    fabric.setup(network(seed=1))
+    assert amp.state_dict()["loss_scaler0"]["loss_scale"] == 512
+
+
 def test_an_optimizer_before_any_model_is_refused():
     fabric = L.Fabric(accelerator="cpu", plugins=plugin("O2", "fp16"))
     optimizer = fabric.setup_optimizers(rig.sgd((model := network()).parameters()))
