@@ -30,12 +30,18 @@ _PACKAGES = _installed()
 PRECISIONS = [package.plugins.Precision for package in _PACKAGES]
 
 
-def package_of(module: Any) -> Any:
-    """Of a LightningModule."""
-    return next(each for each in _PACKAGES if isinstance(module, each.LightningModule))
+def package_of(owner: Any) -> Any:
+    """Of a LightningModule or a callback."""
+    return next(p for p in _PACKAGES if isinstance(owner, p.LightningModule | p.Callback))
 
 
 def is_a(value: Any, name: str) -> bool:
     """`isinstance`, for Lightning's class of this name in any of its packages."""
     kinds = (kind for kind in type(value).__mro__ if kind.__name__ == name)
     return any(kind.__module__.partition(".")[0] in _ROOTS for kind in kinds)
+
+
+def overrides(owner: Any, hook: str) -> bool:
+    """Whether a module or a callback has a `hook` of its own."""
+    helpers = package_of(owner).utilities.model_helpers
+    return hasattr(owner, hook) and helpers.is_overridden(hook, owner)

@@ -149,6 +149,12 @@ class Run:
     def _owners(self, engines: list[Engine]) -> list[Engine]:
         """Lightning does not say whose a loss is, so it counts for all that it may belong to."""
         owners = list(filter(_is_trainable, engines)) or engines
+        if owners[1:] and owners[0].options.update_in_backward:
+            raise RuntimeError(
+                "update_in_backward=True cannot know which of several optimizers this loss should "
+                "update. Freeze the weights of the others first, as toggle_optimizer does, or use "
+                "one optimizer, or omit update_in_backward."
+            )
         if self.policy is not None and not self.policy.dynamic:
             # With no scale, the inf of a skipped step would be found again in what it left behind.
             owners = [e for e in owners if e.awaits_step or not _has_gradients(e)] or owners

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import amp
-from amp.integrations._lightning_packages import is_a, package_of
+from amp.integrations import _lightning_limits as limits
+from amp.integrations._lightning_packages import overrides
 from amp.integrations._lightning_run import Run, numbered
 from amp.integrations._lightning_schedulers import hold_on_skips
 from amp.optim.masters import weight_of
@@ -27,25 +27,10 @@ class Stage:
         self.is_unwatched = False  # the step comes next, and no code of the user's before it
         self._is_fit = self.trainer.state.fn == "fit"
         self._optimizers: list[Any] = []
-        helpers = import_module(f"{package_of(module).__name__}.utilities.model_helpers")
-        self._is_overridden = helpers.is_overridden
         if self._is_fit:
-            self._check_averages()
+            limits.check_fit(module, run.options)
         self.trainer.strategy.model_to_device()  # "auto" chooses by the device
         run.initialize(module)
-
-    def _callbacks(self, *kinds: str) -> list[str]:
-        found = (each for each in self.trainer.callbacks if any(is_a(each, k) for k in kinds))
-        return [type(each).__name__ for each in found]
-
-    def _check_averages(self) -> None:
-        options = self.run.options
-        if options.get("opt_level") in ("auto", "O2", "O3") and options.get("enabled", True):
-            for name in self._callbacks("WeightAveraging", "StochasticWeightAveraging"):
-                raise ValueError(
-                    f"{name} passes its average through the half weights, where small updates "
-                    "are lost. Use amp.EMA in a callback of your own, or opt_level='O1'."
-                )
 
     def prepare(self, optimizers: list[Any]) -> None:
         if not self._is_fit:
@@ -55,11 +40,7 @@ class Stage:
         for optimizer in optimizers:
             self.run.prepare(optimizer)
         if any(engine.table.mastered for engine in self.run.engines):
-            for name in self._callbacks("BaseFinetuning"):
-                raise ValueError(
-                    f"{name} looks for the model's parameters in the optimizer, which holds "
-                    "their fp32 masters. Use opt_level='auto' in bf16, or opt_level='O1'."
-                )
+            limits.check_full_masters(self.trainer)
         if not self.module.automatic_optimization:
             for name in _TOGGLES:
                 setattr(self.module, name, partial(_toggle_weights, self.module, name))
@@ -83,9 +64,8 @@ class Stage:
     def true_gradients_for(self, *hooks: str) -> Iterator[None]:
         """If the user has one of these `hooks`, the module's parameters are the masters in it."""
         owners = self.module, *self.trainer.callbacks
-        pairs = ((hook, owner) for hook in hooks for owner in owners if hasattr(owner, hook))
         with ExitStack() as undo:
-            if any(self._is_overridden(*pair) for pair in pairs):
+            if any(overrides(owner, hook) for hook in hooks for owner in owners):
                 self._show_masters(undo)
             else:
                 _set_for_now(undo, self, "is_unwatched", True)
@@ -99,6 +79,12 @@ class Stage:
             for name, weight in list(module.named_parameters("", False, remove_duplicate=False)):
                 if weight in masters:
                     _set_for_now(undo, module, name, masters[weight])
+
+    def before_backward(self) -> None:
+        """An update that is made inside it must know the bound by now."""
+        if self.run.options.get("update_in_backward") and (self.trainer.gradient_clip_val or 0) > 0:
+            for engine in self.run.engines:
+                engine.clip(self.trainer.gradient_clip_val)
 
     def before_step(self) -> None:
         self.catch_up()

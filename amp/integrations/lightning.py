@@ -14,7 +14,8 @@ from torch import Tensor, nn
 import amp
 from amp.integrations import _lightning_fabric as fabric
 from amp.integrations import _lightning_trainer as trainer
-from amp.integrations._lightning_packages import PRECISIONS, is_a, package_of
+from amp.integrations._lightning_limits import check_strategy
+from amp.integrations._lightning_packages import PRECISIONS, package_of
 from amp.integrations._lightning_run import Run
 from amp.optim.engine import engine_of
 
@@ -55,12 +56,7 @@ class AmpPrecision(*PRECISIONS):  # type: ignore[misc]
     def convert_module(self, module: nn.Module) -> nn.Module:
         owner = fabric.caller_of(self)
         strategy = module.trainer.strategy if owner is None else owner.strategy  # type: ignore[union-attr]
-        for name in ("DeepSpeedStrategy", "ModelParallelStrategy"):
-            if is_a(strategy, name):
-                raise ValueError(
-                    f"AmpPrecision does not work with {name}. Pass strategy='ddp', or keep the "
-                    "strategy and replace this plug-in with Lightning's precision=."
-                )
+        check_strategy(strategy, self._run.options)
         if owner is None:
             self._stage = trainer.Stage(self._run, module)
         else:
@@ -96,7 +92,10 @@ class AmpPrecision(*PRECISIONS):  # type: ignore[misc]
         return torch.autocast(self._run.device_type, policy.half_dtype, cache_enabled=False)
 
     def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
-        return tensor if self._stage is None else super().pre_backward(tensor, module)
+        if self._stage is None:
+            return tensor
+        self._stage.before_backward()
+        return super().pre_backward(tensor, module)
 
     def backward(
         self, tensor: Tensor, model: Any, *args: Any, loss_id: int = 0, **kwargs: Any

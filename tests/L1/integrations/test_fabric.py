@@ -137,6 +137,19 @@ def test_a_model_that_is_set_up_later_leaves_the_scale_alone():
     assert amp.state_dict()["loss_scaler0"]["loss_scale"] == 512
 
 
+@pytest.mark.parametrize("level", ["O1", "O2", "auto"])
+def test_an_update_in_the_backward(level):
+    fabric_loop(*(reference := set_up()), batches(3))
+    run = set_up(plugin(level, "bf16", update_in_backward=True, max_grad_norm=99))
+    norms = fabric_loop(*run, batches(3), max_norm=99)
+    assert_trained_alike(run[1], reference[1], network(), "bf16")
+    assert norms[-1] == pytest.approx(amp.last_step(run[2]).grad_norm)
+    with pytest.raises(RuntimeError, match="cannot be clipped.*max_grad_norm"):
+        fabric_loop(*run, batches(1), max_norm=1)
+    with pytest.raises(RuntimeError, match="to accumulate gradients"):
+        fabric_loop(*run, batches(1))
+
+
 def test_an_optimizer_before_any_model_is_refused():
     fabric = L.Fabric(accelerator="cpu", plugins=plugin("O2", "fp16"))
     optimizer = fabric.setup_optimizers(rig.sgd((model := network()).parameters()))

@@ -303,6 +303,70 @@ def test_under_manual_optimization_a_scheduler_is_held_if_each_step_calls_it():
     assert [each.last_epoch for each in model.lr_schedulers()] == [2, 4, 1]
 
 
+@pytest.mark.parametrize(("level", "half"), [("O1", "bf16"), ("O2", "fp16"), ("auto", "bf16")])
+def test_an_update_in_the_backward_agrees_with_fp32(level, half):
+    options = {"update_in_backward": True, "loss_scale": 128 if half == "fp16" else None}
+    trained = fit_both(Regression(), batches(3), plugin(level, half, **options))
+    assert_trained_alike(*trained, Regression(), half)
+
+    # Each tensor is clipped to its share, so the reference is amp in a plain loop.
+    fit(model := Regression(), batches(3), plugin(level, half, **options), gradient_clip_val=0.1)
+    (optimizer,), (config,) = (reference := Regression()).configure_optimizers()
+    options |= {"opt_level": level, "half_dtype": half, "max_grad_norm": 0.1}
+    amp.reset()
+    amp.initialize(reference.net, optimizer, cast_model_inputs=False, verbosity=0, **options)
+    for batch in batches(3):
+        with amp.scale_loss(reference.training_step(batch), optimizer) as scaled:
+            scaled.backward()
+        optimizer.step()
+        config["scheduler"].step()
+    assert_trained_alike(model, reference, Regression(), half)
+
+
+def in_backward(level="auto"):
+    return plugin(level, "bf16", update_in_backward=True)
+
+
+@pytest.mark.parametrize("level", ["O2", "auto"])
+def test_an_update_in_the_backward_of_a_gan_needs_toggles(level):
+    class Plain(rig.Gan):
+        def clip_gradients(self, *args):
+            pass
+
+        def configure_optimizers(self):
+            return rig.sgd(self.generator.parameters()), rig.sgd(self.critic.parameters())
+
+    assert_trained_alike(
+        *fit_both(Plain(True), batches(3), in_backward(level)), Plain(True), "bf16"
+    )
+    with pytest.raises(RuntimeError, match="which of several optimizers.*toggle_optimizer"):
+        fit(model := Plain(False), batches(1), in_backward(level))
+    assert torch.equal(weights(model), weights(Plain(False)))
+
+
+@pytest.mark.parametrize("level", ["O2", "auto"])
+def test_a_hook_cannot_read_gradients_that_the_backward_has_used_up(level):
+    with pytest.raises(RuntimeError, match="has used the gradients"):
+        fit(rig.Watched(), batches(1), in_backward(level))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("accumulate_grad_batches", {"accumulate_grad_batches": 2}),
+        ("Scheduler", {"callbacks": callbacks.GradientAccumulationScheduler({1: 2})}),
+        ("algorithm='value'", {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}),
+        ("configure_gradient_clipping", {}),
+    ],
+)
+def test_what_needs_gradients_after_the_backward_is_refused_at_set_up(name, options):
+    hooks = {} if options else {name: lambda *args, **kwargs: None}
+    model = type("Module", (Regression,), hooks)()
+    with pytest.raises(ValueError, match=f"{name} needs .* omit update_in_backward"):
+        fit(model, batches(2), in_backward(), **options)
+    assert model.net[0].weight.dtype == torch.float32
+
+
 def test_the_other_package_trains_and_clips_too():
     start = type("Old", (rig.Steps, pytorch_lightning.LightningModule), {})()
     options = {"kind": pytorch_lightning.Trainer, "gradient_clip_val": 0.3}

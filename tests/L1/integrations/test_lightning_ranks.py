@@ -37,6 +37,7 @@ CHECKS = {
     "gan": [("auto", "bf16")],
     "accumulating_gan": [("O2", "fp16")],
     "fabric": [("O1", "bf16"), ("O2", "bf16"), ("auto", "fp16")],
+    "update_in_backward": [("auto", "bf16")],
 }
 
 
@@ -159,7 +160,18 @@ def check_fabric(level, half, folder):
     torch.testing.assert_close(norms, expected, rtol=rig.TOLERANCE[half], atol=0)
 
 
-@pytest.mark.skipif(not rig.LONG, reason="starts two more processes")
+def check_update_in_backward(level, half, folder):
+    model, precision = Regression(), plugin(level, half, update_in_backward=True)
+    with pytest.raises(ValueError, match=r"DDPStrategy needs .* devices=1"):
+        own_fit(model, batches(1), precision)
+    fabric = L.Fabric(accelerator="cpu", plugins=precision, **ddp(fabric_strategies))
+    fabric.launch()
+    with pytest.raises(ValueError, match=r"DDPStrategy needs .* devices=1"):
+        fabric.setup(model.net)
+    assert model.net[0].weight.dtype == torch.float32
+
+
+@pytest.mark.long
 def test_ddp_spawn(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     # Both ranks get every batch, so one process in fp32 is the reference.
