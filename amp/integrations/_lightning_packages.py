@@ -43,5 +43,6 @@ def is_a(value: Any, name: str) -> bool:
 
 def overrides(owner: Any, hook: str) -> bool:
     """Whether a module or a callback has a `hook` of its own."""
-    helpers = package_of(owner).utilities.model_helpers
-    return hasattr(owner, hook) and helpers.is_overridden(hook, owner)
+    if not hasattr(owner, hook):
+        return False
+    return package_of(owner).utilities.model_helpers.is_overridden(hook, owner)

@@ -107,7 +107,7 @@ def _set_for_now(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
 
 
 def _toggle_weights(module: Any, name: str, optimizer: Any) -> None:
-    """Lightning freezes what the optimizers hold, and freezing a master does not stop autograd."""
+    """Lightning would freeze only the masters, and autograd still run through their weights."""
     with ExitStack() as undo:
         for group in (group for each in module.trainer.optimizers for group in each.param_groups):
             undo.callback(group.update, params=group["params"])

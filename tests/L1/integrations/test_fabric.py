@@ -144,7 +144,7 @@ def test_an_update_in_the_backward(level):
     norms = fabric_loop(*run, batches(3), max_norm=99)
     assert_trained_alike(run[1], reference[1], network(), "bf16")
     assert norms[-1] == pytest.approx(amp.last_step(run[2]).grad_norm)
-    with pytest.raises(RuntimeError, match="cannot be clipped.*max_grad_norm"):
+    with pytest.raises(RuntimeError, match=r"cannot be clipped.*max_grad_norm"):
         fabric_loop(*run, batches(1), max_norm=1)
     with pytest.raises(RuntimeError, match="to accumulate gradients"):
         fabric_loop(*run, batches(1))

@@ -205,6 +205,13 @@ def test_a_gan_skips_only_the_side_that_overflowed(level, half, toggles, bad_sid
     assert "toggle_optimizer" not in vars(model)
 
 
+def test_a_side_that_is_toggled_off_builds_no_graph():
+    model, seen = rig.Gan(toggles=True), []
+    model.generator.register_forward_hook(lambda *call: seen.append(call[-1].requires_grad))
+    fit(model, batches(1), plugin("O2", "fp16"))
+    assert seen == [True, False]
+
+
 @every_kind_of_master
 def test_a_step_that_returns_none(level, half):
     class Sometimes(Regression):
@@ -339,7 +346,7 @@ def test_an_update_in_the_backward_of_a_gan_needs_toggles(level):
     assert_trained_alike(
         *fit_both(Plain(True), batches(3), in_backward(level)), Plain(True), "bf16"
     )
-    with pytest.raises(RuntimeError, match="which of several optimizers.*toggle_optimizer"):
+    with pytest.raises(RuntimeError, match=r"which of several optimizers.*toggle_optimizer"):
         fit(model := Plain(False), batches(1), in_backward(level))
     assert torch.equal(weights(model), weights(Plain(False)))
 
