@@ -7,7 +7,6 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,9 +17,8 @@ import amp
 from amp import casting
 from amp.casting.hooks import CastOutputs
 from amp.integrations._lightning_packages import is_a
-from amp.kernels.apply import present
 from amp.kernels.formats import HALF_DTYPES
-from amp.optim.engine import Engine, engine_of, known
+from amp.optim.engine import Engine, engine_of
 from amp.optim.masters import weight_of
 from amp.policy import Policy
 
@@ -50,7 +48,7 @@ class Run:
 
     @property
     def engines(self) -> list[Engine]:
-        return present(list(map(engine_of, self._optimizers.values())))
+        return list(filter(None, map(engine_of, self._optimizers.values())))
 
     # ---- set-up ----
 
@@ -94,7 +92,7 @@ class Run:
     def retire_optimizers(self) -> None:
         """Or they would share the gradients with their successors for as long as they live."""
         for engine in self.engines:
-            known.engines.pop(id(engine), None)
+            engine.retire()
         self._optimizers.clear()
 
     def pause(self) -> None:
@@ -141,14 +139,12 @@ class Run:
         self._passes += 1
         for engine in (engines := self.engines):
             self.take_state(engine.optimizer)
-        optimizers = [
-            each.optimizer for each in (self._owners(engines) if engines[1:] else engines)
-        ]
+        optimizers = [e.optimizer for e in (self._owners(engines) if engines[1:] else engines)]
         return amp.scale_loss(loss, optimizers, loss_id) if optimizers else nullcontext(loss)
 
     def _owners(self, engines: list[Engine]) -> list[Engine]:
         """Lightning does not say whose a loss is, so it counts for all that it may belong to."""
-        owners = list(filter(_is_trainable, engines)) or engines
+        owners = [engine for engine in engines if not engine.is_frozen] or engines
         if owners[1:] and owners[0].options.update_in_backward:
             raise RuntimeError(
                 "update_in_backward=True cannot know which of several optimizers this loss should "
@@ -157,7 +153,7 @@ class Run:
             )
         if self.policy is not None and not self.policy.dynamic:
             # With no scale, the inf of a skipped step would be found again in what it left behind.
-            owners = [e for e in owners if e.awaits_step or not _has_gradients(e)] or owners
+            owners = [e for e in owners if e.awaits_step or not e.has_gradients] or owners
         for engine in filter(_is_empty, owners):  # it starts afresh, whatever has overflowed
             if engine.peers is not None:
                 engine.measure()  # so that every rank's scaler hears the same
@@ -165,19 +161,16 @@ class Run:
         return owners
 
     def notice_readers(self) -> None:
-        """A half gradient behind a full master turns into a plain tensor when someone uses it."""
         if self._has_warned or not (self.policy and (self.policy.scales_loss or self._passes > 1)):
             return
-        for table in (engine.gradients.table for engine in self.engines if engine.awaits_step):
-            if table.mastered and Tensor in map(type, table.rows.gradients()[0][: table.mastered]):
-                self._has_warned = True
-                warnings.warn(
-                    "The .grad of a half weight was used, but it is still scaled, or holds only "
-                    "the last batch. Use the gradients of amp.master_params(optimizer), or under "
-                    "the Trainer those of self.parameters() in on_before_optimizer_step.",
-                    stacklevel=2,
-                )
-                return
+        if any(engine.awaits_step and engine.halves_were_used for engine in self.engines):
+            self._has_warned = True
+            warnings.warn(
+                "The .grad of a half weight was used, but it is still scaled, or holds only the "
+                "last batch. Use the gradients of amp.master_params(optimizer), or under the "
+                "Trainer those of self.parameters() in on_before_optimizer_step.",
+                stacklevel=2,
+            )
 
     def clip_by_norm(self, optimizer: Any, max_norm: float) -> Tensor:
         self.notice_readers()
@@ -207,7 +200,7 @@ class Run:
         self.steps, self._passes = self.steps + 1, 0
         if engine.last.contents.skips:
             self.skips = self.skips + engine.last.overflow.bool()
-        if engine.gradients.table.mastered and engine.can_shrink and not engine.awaits_step:
+        if engine.has_full_masters and engine.can_shrink and not engine.awaits_step:
             engine.drop_gradients()  # or later hooks would take them for true ones
         return result
 
@@ -226,16 +219,8 @@ def _parts_in_half(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def _is_trainable(engine: Engine) -> bool:
-    return any(map(attrgetter("requires_grad"), engine.table.weights))
-
-
-def _has_gradients(engine: Engine) -> bool:
-    return bool(present(engine.table.rows.gradients()[0]))
-
-
 def _is_empty(engine: Engine) -> bool:
-    return not (engine.awaits_step and _has_gradients(engine))
+    return not (engine.awaits_step and engine.has_gradients)
 
 
 @functools.cache

@@ -39,7 +39,7 @@ class Stage:
         self._optimizers = list(optimizers)
         for optimizer in optimizers:
             self.run.prepare(optimizer)
-        if any(engine.table.mastered for engine in self.run.engines):
+        if any(engine.has_full_masters for engine in self.run.engines):
             limits.check_full_masters(self.trainer)
         if not self.module.automatic_optimization:
             for name in _TOGGLES:
@@ -72,9 +72,9 @@ class Stage:
             yield
 
     def _show_masters(self, undo: ExitStack) -> None:
-        masters: dict[Any, Any] = {}
-        for table in (engine.table for engine in self.run.engines):
-            masters.update(zip(table.weights[: table.mastered], table.params, strict=False))
+        owners = (engine.optimizer for engine in self.run.engines if engine.has_full_masters)
+        params = (p for each in owners for group in each.param_groups for p in group["params"])
+        masters = {weight: param for param in params if (weight := weight_of(param)) is not param}
         for module in self.module.modules() if masters else ():
             for name, weight in list(module.named_parameters("", False, remove_duplicate=False)):
                 if weight in masters:
