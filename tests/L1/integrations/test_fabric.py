@@ -37,6 +37,7 @@ def set_up(*plugins, optimizer=rig.sgd, seed=0, kind=L.Fabric, **options):
 @pytest.mark.parametrize(
     "clip", [{"max_norm": 0.5}, {"max_norm": 0.2, "norm_type": "inf"}, {"clip_val": 0.1}]
 )
+@pytest.mark.covering(2)
 def test_accumulation_clipping_and_a_skip_agree_with_fp32(level, half, clip, device):
     data = [[tensor.to(device) for tensor in batch] for batch in batches(8, bad=[2])]
     reference = set_up(accelerator=device.type)
@@ -75,6 +76,7 @@ def test_an_overflow_that_nothing_skips_is_still_an_error():
 
 @every_kind_of_master
 @pytest.mark.parametrize("way", ["fabric.load", "by hand", "before setup"])
+@pytest.mark.covering(1)
 def test_save_and_load_resume_bit_for_bit(level, half, way, tmp_path):
     data, path = batches(9, bad=[1]), tmp_path / "a.ckpt"
     fabric, model, optimizer = set_up(first := plugin(level, half), optimizer=rig.adamw)
@@ -171,6 +173,7 @@ class Sam(torch.optim.SGD):
 
 @every_kind_of_master
 @pytest.mark.parametrize("make", [rig.Lionish, lambda params: Sam(params, 0.1)])
+@pytest.mark.covering(1)
 def test_closures(level, half, make):
     def train(*plugins):
         fabric, model, optimizer = set_up(*plugins, optimizer=make)

@@ -40,6 +40,7 @@ in_surroundings = rig.in_surroundings
 
 @every_recipe
 @pytest.mark.parametrize(("algorithm", "limit"), [("norm", 0.5), ("value", 0.1)])
+@pytest.mark.covering(2)
 def test_accumulation_clipping_and_a_skip_agree_with_fp32(level, half, algorithm, limit, device):
     data = batches(8, bad=[2])
     clip = {"gradient_clip_algorithm": algorithm, "gradient_clip_val": limit}
@@ -51,6 +52,7 @@ def test_accumulation_clipping_and_a_skip_agree_with_fp32(level, half, algorithm
 
 
 @every_recipe
+@pytest.mark.covering(1)
 def test_hooks_and_the_logger_get_the_true_norm(level, half):
     notebook = rig.Notebook()
     options = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5, "log_every_n_steps": 1}
@@ -65,6 +67,7 @@ def test_hooks_and_the_logger_get_the_true_norm(level, half):
 
 @every_kind_of_master
 @pytest.mark.parametrize("hook", ["on_after_backward", "configure_gradient_clipping"])
+@pytest.mark.covering(1)
 def test_a_hook_may_edit_the_gradients_of_the_modules_parameters(level, half, hook):
     def clip(self, *args, **kwargs):
         torch.nn.utils.clip_grad_norm_(self.parameters(), 0.3)
@@ -152,6 +155,7 @@ def test_evaluation_before_and_after_two_fits(level, half):
 
 
 @every_recipe
+@pytest.mark.covering(1)
 def test_parts_compute_in_half_and_the_loss_in_fp32(level, half):
     class Dtypes(L.LightningModule):
         def configure_model(self):
@@ -195,6 +199,7 @@ def test_lbfgs_skips_an_overflow_from_an_accumulated_batch():
 
 @every_kind_of_master
 @pytest.mark.parametrize(("toggles", "bad_side"), [(True, 0), (False, 0), (False, 1)])
+@pytest.mark.covering(1)
 def test_a_gan_skips_only_the_side_that_overflowed(level, half, toggles, bad_side):
     start = rig.Gan(toggles, bad_side)
     model, reference = fit_both(start, batches(4, bad=[1]), plugin(level, half))
