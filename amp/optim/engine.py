@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress, repeat
-from operator import is_not
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -127,6 +127,10 @@ class Engine(ApexNames):
         if self.options.sums_in_fp32:
             plain_backward.watch.start()
 
+    def retire(self) -> None:
+        """Undo `enlist`, so that it shares no gradients with a successor that has its weights."""
+        known.engines.pop(id(self), None)
+
     def claim(self, thread: int) -> None:
         """For a backward on this thread, after which those on other threads leave it alone."""
         self.thread, self.was_named, known.engines[id(self)] = thread, True, self
@@ -172,6 +176,26 @@ class Engine(ApexNames):
     @property
     def awaits_step(self) -> bool:
         return self.gradients.phase not in SPENT
+
+    @property
+    def has_full_masters(self) -> bool:
+        return bool(self.gradients.table.mastered)
+
+    @property
+    def is_frozen(self) -> bool:
+        return not any(map(attrgetter("requires_grad"), self.table.weights))
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether any of the model's weights has one, even a spent one."""
+        return bool(present(self.table.rows.gradients()[0]))
+
+    @property
+    def halves_were_used(self) -> bool:
+        """A half gradient behind a full master turns into a plain tensor when someone uses it."""
+        table = self.gradients.table
+        halves = table.rows.gradients()[0][: table.mastered] if table.mastered else ()
+        return Tensor in map(type, halves)
 
     @property
     def skips(self) -> bool:
