@@ -1,0 +1,99 @@
+"""The Accelerator and the Trainer on two ranks: under DDP, `fully_shard` and the FSDP2 plugin.
+
+With a `device` that is a GPU they use NCCL, and are no more than there are GPUs.
+"""
+
+import os
+from unittest import mock
+
+import accelerate
+import pytest
+import torch
+import torch.distributed as dist
+import transformers  # noqa: F401 (beside a GPU, this file is left out where it is missing)
+from accelerate.state import AcceleratorState
+
+from tests.L1.distributed.pool import Pool
+from tests.L1.integrations import hugging_face as hf
+from tests.L1.integrations import test_accelerate as loop
+from tests.L1.integrations import test_trainer as trainer
+
+EVERY = ["DDP", "fully_shard", "plugin"]
+USUAL = [
+    *(("DDP", recipe) for recipe in ("O1-bf16", "O2-fp16", "auto-bf16")),
+    ("fully_shard", "O2-fp16"),
+    ("plugin", "auto-bf16"),
+]
+set_ups = pytest.mark.parametrize(
+    ("engine", "recipe"), [(e, r) for e in EVERY for r in hf.RECIPES] if hf.LONG else USUAL
+)
+
+
+@pytest.fixture(scope="module")
+def pools():
+    yield (started := {})
+    for pool in started.values():
+        pool.close()
+
+
+@pytest.fixture
+def on_ranks(pools, device, tmp_path):
+    def run(case, engine, recipe):
+        on_gpus = device.type == "cuda"
+        kind = (min(2, torch.cuda.device_count()), "nccl") if on_gpus else (2, "gloo")
+        pools[kind] = pool = pools.get(kind) or Pool(*kind)
+        given = {"case": case.__name__, "engine": engine, "recipe": recipe, "folder": tmp_path}
+        if errors := pool.run("tests.L1.integrations.test_accelerate_ranks", "on_a_rank", given):
+            pools.pop(kind).close()
+            pytest.fail("\n".join(errors), pytrace=False)
+
+    return run
+
+
+def also_on_a_cpu(state, *args, fsdp_plugin=None, start=AcceleratorState.__init__, **kwargs):
+    """Accelerate takes up the plugin only on a GPU, though nothing in it needs one."""
+    start(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+    if fsdp_plugin is not None and hf.is_on_cpu():
+        state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+        accelerate.PartialState._shared_state["distributed_type"] = state.distributed_type
+
+
+def on_a_rank(case, **given):
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with hf.isolated(), mock.patch.object(AcceleratorState, "__init__", also_on_a_cpu):
+        globals()[case](**given)
+
+
+def accelerator_case(engine, recipe, folder):
+    settings = {"sharded": engine == "fully_shard"}
+    if engine == "plugin":
+        settings["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+    for clip in loop.CLIPS:
+        loop.test_accumulation_clipping_and_a_skip_follow_fp32(recipe, clip, **settings)
+    loop.test_a_checkpoint_resumes_bit_for_bit(recipe, folder, **settings)
+    run = loop.Run(recipe, **settings)
+    assert hasattr(run.model, "module" if engine == "DDP" else "reshard")
+
+
+def trainer_case(engine, recipe, folder):
+    settings = {"make": trainer.sharded if engine == "fully_shard" else trainer.llama}
+    settings |= {"fsdp": True} if engine == "plugin" else {}
+    for test in (
+        trainer.test_training_and_evaluation_follow_fp32,
+        trainer.test_a_skip_is_logged_and_a_checkpoint_resumes_bit_for_bit,
+        trainer.test_training_again_goes_on_and_so_does_another_trainer,
+        trainer.test_the_best_model_comes_back_exactly_and_loads_without_amp,
+    ):
+        test(recipe=recipe, tmp_path=folder, **settings)
+
+
+@set_ups
+def test_the_accelerator(on_ranks, engine, recipe):
+    on_ranks(accelerator_case, engine, recipe)
+
+
+@set_ups
+def test_the_trainer(on_ranks, engine, recipe):
+    on_ranks(trainer_case, engine, recipe)
