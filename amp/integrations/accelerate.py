@@ -143,7 +143,7 @@ class Accelerator(accelerate.Accelerator):
     def _follow_sharding(self, model: nn.Module) -> None:
         """Treat a model from `fully_shard` as the plugin's. Accelerate would put DDP around it."""
         if limits.is_fully_sharded(model) and not self.is_fsdp2:
-            self.state = copy.copy(self.state)  # which is shared by every Accelerator
+            self.state: Any = copy.copy(self.state)  # which is shared by every Accelerator
             self.state.distributed_type = accelerate.DistributedType.FSDP
             self.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
                 fsdp_version=2, state_dict_type="FULL_STATE_DICT"
@@ -184,16 +184,32 @@ class Accelerator(accelerate.Accelerator):
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         """Clips the true gradients. For whole optimizers and the L2 norm, their updates do that."""
+        if self._amp_options is None:
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
         parameters = _listed(parameters)
         ids = set(map(id, parameters))
         engines = [engine for engine in self._engines() if not ids.isdisjoint(engine.table.ids)]
         held = chain.from_iterable(engine.table.weights for engine in engines)
         if engines and norm_type == 2 and max_norm > 0 and _trained(held) == _trained(parameters):
             return frontend.clip_grad_norm_([engine.optimizer for engine in engines], max_norm)
-        return super().clip_grad_norm_(self._with_true_gradients(parameters), max_norm, norm_type)
+        true = self._with_true_gradients(parameters)
+        return self._clip_grad_norm_dtensor_aware(true, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        super().clip_grad_value_(self._with_true_gradients(_listed(parameters)), clip_value)
+        if self._amp_options is None:
+            super().clip_grad_value_(parameters, clip_value)
+        else:
+            nn.utils.clip_grad_value_(self._with_true_gradients(_listed(parameters)), clip_value)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """`backward` has done that, but not to the `.grad` of a weight with an fp32 master."""
+        super().unscale_gradients(optimizer)
+        if any(engine.table.mastered for engine in self._engines()):
+            warnings.warn(
+                "unscale_gradients() cannot make true gradients of the model's half ones. Use "
+                "those of amp.master_params(optimizer), or clip with accelerator.clip_grad_norm_.",
+                stacklevel=2,
+            )
 
     def _with_true_gradients(self, parameters: list[Tensor]) -> list[Tensor]:
         """A weight's master in its place, since the half gradient behind one stays scaled."""
@@ -215,7 +231,7 @@ class Accelerator(accelerate.Accelerator):
     # ---- logs and checkpoints ----
 
     def log(self, values: dict[str, Any], step: int | None = None, log_kwargs: Any = None) -> None:
-        """As Accelerate's, and adds `loss_scale` and `skipped_steps`."""
+        """As Accelerate's, and adds `amp/loss_scale` and `amp/skipped_steps`."""
         super().log(
             {**self._amp_figures(), **values} if self.trackers else values, step, log_kwargs
         )
@@ -223,12 +239,22 @@ class Accelerator(accelerate.Accelerator):
     def _amp_figures(self) -> dict[str, float]:
         if not self._engines():
             return {}
-        scales = enumerate(entry["loss_scale"] for entry in frontend.state_dict().values())
-        figures = {f"loss_scale_{index}" if index else "loss_scale": s for index, s in scales}
-        return {**figures, "skipped_steps": sum(self._skipped_steps())}
+        scales = [entry["loss_scale"] for entry in frontend.state_dict().values()]
+        ends = [f"_{index}" for index in range(len(scales))] if scales[1:] else [""]
+        figures = {f"amp/loss_scale{end}": scale for end, scale in zip(ends, scales, strict=False)}
+        return {**figures, "amp/skipped_steps": sum(self._skipped_steps())}
 
     def _skipped_steps(self) -> list[int]:
         return [int(optimizer.skipped_steps) for optimizer in self._optimizers]
+
+    def register_for_checkpointing(self, *objects: Any) -> None:
+        averages = (each for each in objects if isinstance(each, frontend.EMA))
+        if any(limits.is_fully_sharded(average.model) for average in averages):
+            raise ValueError(
+                "The average of a sharded model is sharded too, and Accelerate would save only the "
+                "first rank's part. Save average.state_dict() with torch.distributed.checkpoint."
+            )
+        super().register_for_checkpointing(*objects)
 
     def _before_save(self, models: Any, weights: Any, folder: str) -> None:
         on_each_node = self.project_configuration.save_on_each_node

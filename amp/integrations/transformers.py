@@ -56,7 +56,11 @@ class TrainerMixin(_Base):
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        self.accelerator: Any = Accelerator(**self._accelerator_args, amp=self._amp_options)
+        options = self._amp_options
+        if isinstance(options, Mapping) and options.get("update_in_backward"):
+            # The Trainer would clip when the gradients are gone.
+            options = {"max_grad_norm": self.args.max_grad_norm or None, **options}
+        self.accelerator: Any = Accelerator(**self._accelerator_args, amp=options)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         if self._amp_options is None or self.is_fsdp_enabled:
@@ -98,13 +102,13 @@ class TrainerMixin(_Base):
     @contextmanager
     def _loading_masters(self) -> Iterator[None]:
         """So that a file's fp32 values arrive whole, also in a model that was built in half."""
-        model = self.model
+        model: Any = self.model
         if self._amp_options is None or self.is_fsdp_enabled:
             yield
             return
         self.accelerator._initialize({model: None})
         if hasattr(model, "active_peft_config"):  # peft would make fp32 of the half weights
-            vars(model)["load_adapter"] = partial(model.load_adapter, autocast_adapter_dtype=False)
+            model.load_adapter = partial(model.load_adapter, autocast_adapter_dtype=False)
         try:
             yield
         finally:

@@ -43,13 +43,13 @@ def start_afresh():
 def isolated():
     environment = dict(os.environ)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    gc.collect()
     gc.freeze()  # every train() collects garbage, which else takes longer than its steps
     start_afresh()
     try:
         yield
     finally:
         start_afresh()
-        gc.unfreeze()
         os.environ.clear()
         os.environ.update(environment)
 

@@ -108,8 +108,8 @@ def test_accumulation_clipping_and_a_skip_follow_fp32(recipe, clip, **settings):
     assert_near(run.moved, expected.moved, recipe)
     if run.accelerator.is_main_process:
         scales = [256, 128, 128, 128] if "fp16" in recipe else [1] * 4
-        assert [row["loss_scale"] for row in run.notebook.rows] == scales
-        assert [row["skipped_steps"] for row in run.notebook.rows] == [0, 1, 1, 1]
+        assert [row["amp/loss_scale"] for row in run.notebook.rows] == scales
+        assert [row["amp/skipped_steps"] for row in run.notebook.rows] == [0, 1, 1, 1]
 
 
 @recipes()
@@ -132,7 +132,7 @@ def test_checkpoints_move_to_and_from_a_run_without_amp(tmp_path):
     run = Run("O2-fp16")
     run.accelerator.load_state(tmp_path)
     assert_identical(run.moved, plain.moved)
-    assert run.train([2]).notebook.rows[0]["loss_scale"] == 32
+    assert run.train([2]).notebook.rows[0]["amp/loss_scale"] == 32
     run.accelerator.save_state(tmp_path / "ours")
     plain = Run(None)
     plain.accelerator.load_state(tmp_path / "ours")
@@ -277,6 +277,15 @@ def test_an_average_follows_the_masters_and_is_saved(recipe, tmp_path):
     run.accelerator.load_state(tmp_path)
     with average.applied():
         torch.testing.assert_close(weights(run.bare), expected.float(), rtol=0, atol=1e-7)
+
+
+def test_unscale_gradients_says_where_the_true_ones_are():
+    accelerator = Accelerator(cpu=True, amp=options("O2-fp16"))
+    model, optimizer = one_weight_each(accelerator, 1)
+    accelerator.backward(output(model))
+    with pytest.warns(UserWarning, match=r"amp\.master_params"):
+        accelerator.unscale_gradients()
+    assert [param.grad.item() for param in amp.master_params(optimizer)] == [1]
 
 
 def test_outputs_are_fp32_and_a_block_can_turn_the_casts_off():

@@ -13,20 +13,17 @@ import torch.distributed as dist
 import transformers  # noqa: F401 (beside a GPU, this file is left out where it is missing)
 from accelerate.state import AcceleratorState
 
+import amp
 from tests.L1.distributed.pool import Pool
 from tests.L1.integrations import hugging_face as hf
 from tests.L1.integrations import test_accelerate as loop
 from tests.L1.integrations import test_trainer as trainer
 
-EVERY = ["DDP", "fully_shard", "plugin"]
-USUAL = [
-    *(("DDP", recipe) for recipe in ("O1-bf16", "O2-fp16", "auto-bf16")),
-    ("fully_shard", "O2-fp16"),
-    ("plugin", "auto-bf16"),
-]
-set_ups = pytest.mark.parametrize(
-    ("engine", "recipe"), [(e, r) for e in EVERY for r in hf.RECIPES] if hf.LONG else USUAL
-)
+
+def set_ups(*usual):
+    """All of them in a long run."""
+    every = [(e, recipe) for e in ("DDP", "fully_shard", "plugin") for recipe in hf.RECIPES]
+    return pytest.mark.parametrize(("engine", "recipe"), every if hf.LONG else usual)
 
 
 @pytest.fixture(scope="module")
@@ -70,30 +67,52 @@ def accelerator_case(engine, recipe, folder):
     settings = {"sharded": engine == "fully_shard"}
     if engine == "plugin":
         settings["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
-    for clip in loop.CLIPS:
+    for clip in loop.CLIPS if hf.LONG else ("norm", "value"):
         loop.test_accumulation_clipping_and_a_skip_follow_fp32(recipe, clip, **settings)
     loop.test_a_checkpoint_resumes_bit_for_bit(recipe, folder, **settings)
     run = loop.Run(recipe, **settings)
     assert hasattr(run.model, "module" if engine == "DDP" else "reshard")
+    if engine != "DDP":
+        with pytest.raises(ValueError, match="only the first rank's part"):
+            run.accelerator.register_for_checkpointing(amp.EMA(run.model))
 
 
 def trainer_case(engine, recipe, folder):
     settings = {"make": trainer.sharded if engine == "fully_shard" else trainer.llama}
     settings |= {"fsdp": True} if engine == "plugin" else {}
-    for test in (
+    tests = [
         trainer.test_training_and_evaluation_follow_fp32,
         trainer.test_a_skip_is_logged_and_a_checkpoint_resumes_bit_for_bit,
         trainer.test_training_again_goes_on_and_so_does_another_trainer,
         trainer.test_the_best_model_comes_back_exactly_and_loads_without_amp,
-    ):
+    ]
+    for test in tests if hf.LONG else tests[: 3 if engine == "DDP" else 2]:
         test(recipe=recipe, tmp_path=folder, **settings)
 
 
-@set_ups
+def half_lora_case(engine, recipe, folder):
+    """As `from_pretrained` gives a model. FSDP's shards have to be fp32 all the same."""
+
+    def run(recipe, dtype, **settings):
+        def make():
+            return trainer.lora().bfloat16().to(dtype)
+
+        return trainer.trained(trainer.trainer_for(recipe, folder, make, **settings))
+
+    expected = run(None, torch.float32, learning_rate=0.05)
+    results = run(recipe, torch.bfloat16, learning_rate=0.05, fsdp=True)
+    trainer.assert_all_near(results, expected, recipe)
+
+
+def test_adapters_in_half_under_the_plugin(on_ranks):
+    on_ranks(half_lora_case, "plugin", "auto-bf16")
+
+
+@set_ups(("DDP", "O1-fp16"), ("DDP", "auto-bf16"), ("plugin", "O2-fp16"))
 def test_the_accelerator(on_ranks, engine, recipe):
     on_ranks(accelerator_case, engine, recipe)
 
 
-@set_ups
+@set_ups(("DDP", "O2-fp16"), ("fully_shard", "auto-bf16"))
 def test_the_trainer(on_ranks, engine, recipe):
     on_ranks(trainer_case, engine, recipe)

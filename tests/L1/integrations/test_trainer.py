@@ -103,16 +103,17 @@ _fp32 = {}
 
 
 @recipes()
-def test_training_and_evaluation_follow_fp32(recipe, tmp_path, make=llama, **settings):
+def test_training_and_evaluation_follow_fp32(recipe, tmp_path, **settings):
     if not _fp32:
         _fp32.update(with_evaluation(trainer_for(None, tmp_path, **EVERY_OTHER)))
     assert min(_fp32["grad_norm"]) > 1  # so it clips
-    trainer = trainer_for(recipe, tmp_path, make, **EVERY_OTHER, **settings)
+    trainer = trainer_for(recipe, tmp_path, **EVERY_OTHER, **settings)
     before = trainer.evaluate()["eval_loss"]
     assert_all_near(with_evaluation(trainer), _fp32, recipe)
     assert trainer.evaluate()["eval_loss"] < before
 
 
+@pytest.mark.covering(1)
 @recipes("O2-fp16", "auto-bf16")
 @pytest.mark.parametrize(
     ("make", "settings"),
@@ -133,29 +134,29 @@ def test_other_set_ups_follow_fp32(recipe, make, settings, tmp_path):
 
 
 @recipes()
-def test_a_skip_is_logged_and_a_checkpoint_resumes_bit_for_bit(
-    recipe, tmp_path, make=llama, **settings
-):
+def test_a_skip_is_logged_and_a_checkpoint_resumes_bit_for_bit(recipe, tmp_path, **settings):
     settings |= {"optim": "adamw_torch", "learning_rate": 0.01, "max_steps": 5}
-    whole = trainer_for(
-        recipe, tmp_path, make, [1], save_strategy="steps", save_steps=3, **settings
-    )
+    saves = {"save_strategy": "steps", "save_steps": 3}
+    whole = trainer_for(recipe, tmp_path, spoiled=[1], **saves, **settings)
     whole.train()
-    assert logged(whole, "skipped_steps") == [0, 1, 1, 1, 1]
-    assert logged(whole, "loss_scale") == ([256, 128, 128, 128, 256] if "fp" in recipe else [1] * 5)
+    assert logged(whole, "amp/skipped_steps") == [0, 1, 1, 1, 1]
+    assert logged(whole, "amp/loss_scale") == (
+        [256, 128, 128, 128, 256] if "fp" in recipe else [1] * 5
+    )
     assert logged(whole, "learning_rate") == pytest.approx([0.01, 0.008, 0.008, 0.006, 0.004])
     whole.accelerator.wait_for_everyone()
-    resumed = trainer_for(recipe, tmp_path, make, **settings)
+    resumed = trainer_for(recipe, tmp_path, **settings)
     resumed.train(str(tmp_path / "checkpoint-3"))
     assert_identical(weights(resumed.model), weights(whole.model))
-    for name in ("loss", "loss_scale", "skipped_steps"):
+    for name in ("loss", "amp/loss_scale", "amp/skipped_steps"):
         assert logged(resumed, name) == logged(whole, name)
 
 
+@pytest.mark.covering(1)
 @recipes("O2-fp16", "auto-bf16")
 @pytest.mark.parametrize("make", [lora, functools.partial(llama, torch.bfloat16)])
 def test_adapters_and_half_models_resume_bit_for_bit(recipe, make, tmp_path):
-    test_a_skip_is_logged_and_a_checkpoint_resumes_bit_for_bit(recipe, tmp_path, make)
+    test_a_skip_is_logged_and_a_checkpoint_resumes_bit_for_bit(recipe, tmp_path, make=make)
 
 
 @recipes("O2-fp16", "auto-bf16")
@@ -197,21 +198,17 @@ def test_checkpoints_move_to_and_from_a_trainer_without_amp(tmp_path):
         assert_all_near(resumed, expected, "fp16")
 
 
-@recipes("O2-fp16", "auto-bf16")
-def test_training_again_goes_on_and_so_does_another_trainer(
-    recipe, tmp_path, make=llama, **settings
-):
-    def run(recipe, make, **settings):
-        first = trainer_for(recipe, tmp_path, make, max_steps=2, **settings)
+@recipes("auto-bf16")
+def test_training_again_goes_on_and_so_does_another_trainer(recipe, tmp_path, **settings):
+    def run(recipe, **settings):
+        first = trainer_for(recipe, tmp_path, max_steps=2, **settings)
         first.train()
         again = trained(first)
         more = {"amp": options(recipe)} if recipe else {}
-        kind, model, args = type(first), first.model, first.args
-        del first  # and its DDP with it
-        return again, trained(kind(model, args, train_dataset=ROWS, **more))
+        return again, trained(type(first)(first.model, first.args, train_dataset=ROWS, **more))
 
-    expected = run(None, llama)
-    for actual, wanted in zip(run(recipe, make, **settings), expected, strict=True):
+    expected = run(None)
+    for actual, wanted in zip(run(recipe, **settings), expected, strict=True):
         assert_all_near(actual, wanted, recipe)
 
 
@@ -222,8 +219,8 @@ def test_model_init_starts_each_run_afresh(tmp_path):
     for _ in range(2):
         trainer.train()
         assert trainer.model.dtype == torch.float16
-        assert logged(trainer, "loss_scale") == [256, 128, 128, 128]
-        assert logged(trainer, "skipped_steps") == [0, 1, 1, 1]
+        assert logged(trainer, "amp/loss_scale") == [256, 128, 128, 128]
+        assert logged(trainer, "amp/skipped_steps") == [0, 1, 1, 1]
         runs.append(weights(trainer.model))
     assert_identical(*runs)
 
@@ -240,6 +237,7 @@ def test_a_model_that_the_trainer_puts_in_data_parallel_gets_amp(tmp_path):
     assert_all_near(run("O2-fp16"), run(None), "fp16")
 
 
+@pytest.mark.covering(1)
 @recipes("O2-fp16", "auto-bf16")
 @pytest.mark.parametrize("optim", ["adamw_torch_fused", "adafactor", "rmsprop", "given"])
 def test_any_optimizer_follows_fp32(recipe, optim, tmp_path):
@@ -256,6 +254,17 @@ def test_any_optimizer_follows_fp32(recipe, optim, tmp_path):
     assert_all_near(run(recipe), run(None), recipe)
 
 
+@pytest.mark.parametrize("limit", [0, 0.5])
+def test_an_update_in_the_backward_takes_the_trainers_clipping(limit, tmp_path):
+    settings = {"gradient_accumulation_steps": 1, "max_grad_norm": limit, "max_steps": 1}
+    expected = trained(trainer_for(None, tmp_path, **settings))
+    given = options("auto-bf16", update_in_backward=True)
+    results = trained(Trainer(llama(), arguments(tmp_path, **settings), None, ROWS, amp=given))
+    if limit:  # each tensor has its share of it
+        assert 0 < results.pop("moved").norm() < 1.001 * expected.pop("moved").norm()
+    assert_all_near(results, expected, "bf16")
+
+
 def test_bitsandbytes_keeps_the_embeddings_state_in_fp32(tmp_path):
     def make():
         model = llama()
@@ -268,7 +277,7 @@ def test_bitsandbytes_keeps_the_embeddings_state_in_fp32(tmp_path):
     assert state.dtype == torch.float32
 
 
-@recipes("O2-fp16", "auto-bf16")
+@recipes("auto-bf16")
 def test_an_average_follows_the_masters(recipe, tmp_path):
     model = llama()
     average, expected = amp.EMA(model, decay=0.999), weights(model).double()

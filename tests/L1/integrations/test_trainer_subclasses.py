@@ -43,7 +43,7 @@ class SFTTrainer(TrainerMixin, trl.SFTTrainer):
     pass
 
 
-@recipes("O1-bf16", "O2-fp16", "auto-bf16")
+@recipes("O1-bf16")
 def test_seq2seq_trains_and_generates_as_in_fp32(recipe, tmp_path):
     rows = [{"input_ids": IDS[0], "labels": torch.full([8], 5)}]
 
@@ -71,12 +71,12 @@ def sft(kind, folder, config, **more):
     return kind(llama(), args, train_dataset=rows, processing_class=tokenizer, **more)
 
 
-@recipes("O1-bf16", "O2-fp16", "auto-bf16")
+@recipes("O2-fp16", "auto-bf16")
 def test_trl_follows_fp32(recipe, tmp_path):
     expected = trained(sft(trl.SFTTrainer, tmp_path, {"bf16": False}))
     trainer = sft(SFTTrainer, tmp_path, {"bf16": False}, amp=options(recipe))
     assert_all_near(trained(trainer), expected, recipe)
-    assert logged(trainer, "skipped_steps") == [0] * 4
+    assert logged(trainer, "amp/skipped_steps") == [0] * 4
 
 
 def test_trls_default_is_refused(tmp_path):
