@@ -75,7 +75,8 @@ class Accelerator(accelerate.Accelerator):
         for model in models:
             self._widen_for_sharding(model)
         prepared = super().prepare(*args, device_placement=device_placement)
-        self._initialize(dict.fromkeys(models, False))
+        given_back = prepared if args[1:] else [prepared]
+        self._initialize({each: False for each in given_back if isinstance(each, nn.Module)})
         return prepared
 
     def prepare_model(
@@ -105,7 +106,10 @@ class Accelerator(accelerate.Accelerator):
         self, models: Mapping[nn.Module, bool | None], optimizers: Sequence[Any] = ()
     ) -> None:
         """Give amp the new ones of these, where `models` maps each to its device placement."""
-        bare = {self.unwrap_model(m, keep_torch_compile=False): p for m, p in models.items()}
+        # FSDP goes around torch.compile, so there the compiled model is the root unit.
+        bare = {
+            self.unwrap_model(m, keep_torch_compile=self.is_fsdp2): p for m, p in models.items()
+        }
         new = [model for model in bare if model not in self._amp_models]
         everyone = dict.fromkeys(map(behind_proxies, (*self._optimizers, *optimizers)))
         waiting = [each for each in everyone if engine_of(each) is None]

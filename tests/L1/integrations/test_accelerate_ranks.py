@@ -4,6 +4,7 @@ With a `device` that is a GPU they use NCCL, and are no more than there are GPUs
 """
 
 import os
+import warnings
 from unittest import mock
 
 import accelerate
@@ -102,6 +103,24 @@ def half_lora_case(engine, recipe, folder):
     expected = run(None, torch.float32, learning_rate=0.05)
     results = run(recipe, torch.bfloat16, learning_rate=0.05, fsdp=True)
     trainer.assert_all_near(results, expected, recipe)
+
+
+def compiled_case(engine, recipe, folder):
+    # The pool has wrapped Tensor.to, so the graph breaks there.
+    warnings.filterwarnings("ignore", "Dynamo does not know how to trace .*TensorBase.to")
+    settings = {"fsdp": engine == "plugin", "torch_compile_backend": "eager"}
+    expected = trainer.trained(trainer.trainer_for(None, folder))
+    compiled = trainer.trainer_for(recipe, folder, **settings)
+    if engine == "DDP":  # with the plugin, transformers itself cannot train after this
+        compiled.evaluate()
+    results = trainer.trained(compiled)
+    trainer.assert_all_near(results, expected, recipe)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["DDP", "plugin"])
+def test_a_compiled_model(on_ranks, engine):
+    on_ranks(compiled_case, engine, "O2-fp16")
 
 
 def test_adapters_in_half_under_the_plugin(on_ranks):
