@@ -16,13 +16,14 @@ from benchmarks import (
     reference,
     report,
     tail,
+    trainer,
     whole_step,
     wrappers,
 )
 
 SUITES = {
     suite.__name__: suite
-    for module in (tail, whole_step, auto, recipes, reference, models, wrappers)
+    for module in (tail, whole_step, auto, recipes, reference, models, wrappers, trainer)
     for suite in module.SUITES
 }
 

@@ -215,7 +215,7 @@ def _updating(engine: Engine) -> Iterator[None]:
 
     uncast = engine.without_casts()
     cast_again = partial(uncast.__exit__, None, None, None)
-    with _undone_by(engine, publish), _undone_by(engine, cast_again), _fp32_stand_ins(engine):
+    with _undone_by(engine, publish), _undone_by(engine, cast_again), fp32_stand_ins(engine):
         uncast.__enter__()
         _set_class(params, nn.Parameter)  # which torch's multi-tensor paths ask for
         yield
@@ -245,7 +245,7 @@ def _set_class(params: list[Any], kind: type) -> None:
 
 
 @contextmanager
-def _fp32_stand_ins(engine: Engine) -> Iterator[None]:
+def fp32_stand_ins(engine: Engine) -> Iterator[None]:
     """Swap half parameters that have no full master for fp32 copies, and round those back.
 
     Changing the dtype of the parameters themselves would silently detach DDP's hooks.

@@ -191,7 +191,11 @@ class Gradients:
         current.before, self.current = self.phase, current
         self.phase, self.saw_block = Phase.IN_BACKWARD, True
         if current.earlier is not None:
+            # A sharer has begun already, and what it has left in `.grad` is to be added to.
+            theirs = list(map(self.table.weights.__getitem__, current.taken))
+            kept = list(map(getattr, theirs, repeat("grad")))
             self.table.rows.clear(self._set_aside)
+            list(map(setattr, theirs, repeat("grad"), kept))
         if self.peers is not None and self.peers.next_backward(current, pile is not None):
             self._hand_back(masters_too=True)
 

@@ -6,6 +6,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any
 
@@ -178,10 +179,25 @@ def prepare(optimizer: Any, options: StepOptions, *args: Any, **kwargs: Any) -> 
 
 @functools.cache
 def _prepared_class(original: type) -> type:
-    namespace = {"_amp_original": original, "__module__": original.__module__}
+    namespace: dict[str, Any] = {"_amp_original": original, "__module__": original.__module__}
+    switches = (name for name in ("train", "eval") if callable(getattr(original, name, None)))
+    namespace |= {name: _mode_switch(name) for name in switches}
     prepared = type(original)(original.__name__, (Prepared, original), namespace)
     prepared.__qualname__ = original.__qualname__
     return prepared
+
+
+def _mode_switch(name: str) -> Callable[..., Any]:
+    """A schedule-free optimizer moves the weights in `train` and `eval`, which would round them."""
+
+    def switch(self: Prepared, *args: Any, **kwargs: Any) -> Any:
+        modes = {group.get("train_mode") for group in self._amp_stash.optimizer.param_groups}
+        self._amp_stash.refresh()
+        is_there = modes == {name == "train"}  # a Trainer calls `train` before every batch
+        with nullcontext() if is_there else fallback.fp32_stand_ins(self._amp_stash):
+            return self._inherited(name)(*args, **kwargs)
+
+    return switch
 
 
 def _blank(original: type) -> Any:

@@ -265,3 +265,19 @@ def test_an_optimizer_that_goes_around_its_param_groups_is_warned_about():
     model, optimizer = rig("O2", make=Around)
     with pytest.warns(UserWarning, match="tensors in its param_groups"):
         train_step(model, optimizer)
+
+
+class Switching(torch.optim.SGD):
+    """As a schedule-free optimizer, it evaluates at other weights than it trains."""
+
+    @torch.no_grad()
+    def eval(self):
+        self.param_groups[0]["params"][0].add_(2**-12)
+
+
+@pytest.mark.parametrize("level", ["O2", "auto"])
+def test_a_switch_of_mode_moves_the_masters(level):
+    model, optimizer = rig(level, make=Switching, half_dtype="bf16")
+    optimizer.eval()
+    assert model.state_dict()["weight"].item() == 1 + 2**-12
+    assert not hasattr(optimizer, "train")
