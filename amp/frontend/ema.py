@@ -19,6 +19,7 @@ from amp.kernels.apply import Launcher
 from amp.kernels.formats import HALF_DTYPES
 from amp.optim.masters import laid_out_like, master_of
 from amp.optim.model_hooks import AdoptWrites
+from amp.scaling.interludes import interlude
 from amp.scaling.schedule import checked_number
 from amp.torch_internals.optimizers import never_compiled
 from amp.torch_internals.tensors import is_sharded, local, version_of
@@ -55,6 +56,9 @@ class EMA:
     @never_compiled
     def update(self) -> None:
         """Move the average towards the model, in one pass. Call it after `optimizer.step()`."""
+        interlude(self._update)
+
+    def _update(self) -> None:
         self._check_not_applied("update()")
         if self._plan is None or not self._plan.is_current(self.model):
             self._plan = _Plan(self._follow(), self._averages, self.model)

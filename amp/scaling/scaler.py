@@ -28,6 +28,20 @@ class ScalerState(NamedTuple):
     strikes: int
 
 
+class Mark(NamedTuple):
+    """Where a scaler once stood."""
+
+    scaler: LossScaler
+    scale: Tensor
+    clean: Tensor
+    strikes: Tensor
+
+    def put_back(self) -> None:
+        for tensor, saved in zip(self.scaler._state, self[1:], strict=True):
+            tensor.copy_(saved)
+        self.scaler.generation += self.scaler.dynamic
+
+
 class LossScaler:
     """The scale of one loss: a number (static), "dynamic", or a `DynamicScale`."""
 
@@ -90,6 +104,14 @@ class LossScaler:
     @property
     def _state(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.scale, self.clean, self.strikes
+
+    @property
+    def constants(self) -> tuple[Any, ...]:
+        """The tensors and numbers that a captured pass is tied to."""
+        return *self._state, self._overflow_buf, self._numbers(), self.is_unit, self.manual_updates
+
+    def mark(self) -> Mark:
+        return Mark(self, *map(Tensor.clone, self._state))
 
     def _numbers(self) -> tuple[float, ...]:
         return (*_factors(self.schedule or _STATIC), self.floor, self.ceiling, False)

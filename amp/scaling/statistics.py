@@ -55,6 +55,11 @@ class StatisticsGuard:
             self.check()
             self._checked_since_step = True
 
+    @property
+    def constants(self) -> tuple[Any, ...]:
+        """The lists that a captured check is tied to."""
+        return self._columns, self._spares
+
     def after_step(self, was_clean: bool) -> None:
         if not (self._checked_since_step and was_clean):
             self.check()
