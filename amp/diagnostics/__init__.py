@@ -12,6 +12,9 @@ The monitor, in the order in which its data flows:
 - attribution: the first place that went non-finite
 - advice: what that means, and what to try
 - text, page, monitor: what the user sees
+
+For `on_overflow="cure"`:
+- probe: the forward of one step, measured as by a trace
 """
 
 from amp.diagnostics.monitor import Monitor

@@ -66,16 +66,26 @@ def locate_hidden(events: Sequence[Event]) -> Fault | None:
     # A model that ends in an inf, and is not trained here, has spoilt another optimizer's step.
     spoilt = {_model(event) for event in forward if event.poisoned and _ends_model(event)}
     spoilt -= set(map(_model, _at(events, Stage.WEIGHT_GRADIENT)))
-    forward = [event for event in forward if _model(event) not in spoilt]
+    fault = _first_overflow([event for event in forward if _model(event) not in spoilt])
+    if fault is None or fault.cause is Cause.DATA:  # such as missing values, which it fills in
+        return None
+    return replace(fault, cause=Cause.HIDDEN) if fault.cause is Cause.FORWARD else fault
+
+
+def locate_in_forward(forward: Sequence[Event], bad_loss: bool) -> Fault | None:
+    """The first value that was not finite, whether or not it has reached the loss."""
+    origin = _origin(forward, True) if bad_loss else None
+    earlier = _first_overflow(forward[:origin])
+    return earlier if earlier or origin is None else _forward_fault(forward, origin)
+
+
+def _first_overflow(forward: Sequence[Event]) -> Fault | None:
     for index, event in enumerate(forward):
         place = event.place
         # One of torch's own layers masks nothing, so its -inf is an overflow too.
         is_own = place.stage is Stage.OUTPUT and place.layer is not None and place.layer.stock
         if event.poisoned or (is_own and not event.finite and index and forward[index - 1].finite):
-            fault = _forward_fault(forward, index)
-            if fault.cause is Cause.DATA:  # such as missing values, which the model fills in
-                return None
-            return replace(fault, cause=Cause.HIDDEN) if fault.cause is Cause.FORWARD else fault
+            return _forward_fault(forward, index)
     return None
 
 

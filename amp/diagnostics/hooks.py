@@ -46,6 +46,12 @@ class ForwardHooks:
         self._bell = bell
         self.attach(sites, None)
 
+    def ring(self) -> None:
+        """Do now what `call_once` has put off."""
+        if (bell := self._bell) is not None:
+            self.detach()
+            bell()
+
     def detach(self) -> None:
         for module in self._layers:
             internals.remove_surrounding(module, self._key)
@@ -58,9 +64,8 @@ class ForwardHooks:
         if torch.compiler.is_dynamo_compiling() or is_transforming():
             return
         self._come_back()
-        if (bell := self._bell) is not None and module in self._layers:
-            self.detach()
-            bell()
+        if self._bell is not None and module in self._layers:
+            self.ring()
             if self._listener is None:
                 return
         if self._listener is None:

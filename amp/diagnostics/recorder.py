@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -147,6 +147,17 @@ class Recorder:
             log.look_again = False
             self._watch(engine)
 
+    def watches(self, models: Sequence[nn.Module]) -> bool:
+        """Whether it wants to see the next forward of any part of these."""
+        self._hooks.ring()
+        own = (ref() for ref in self._models)
+        return self._trace is not None and not set(_parts(own)).isdisjoint(_parts(models))
+
+    def start_step_again(self) -> None:
+        """Forget what it has seen of a step that was called off."""
+        if self._stop_watching() is not None and (engine := self._engine()) is not None:
+            self._watch(engine)
+
     def log(self) -> Log:
         """Waits for what is on its way from the device."""
         self._readback.deliver(wait=True)
@@ -172,6 +183,14 @@ class Recorder:
             trace.remove_hooks()
         self._trace = None  # last, so that the next step makes up for an interrupt
         return trace
+
+
+def recorders_of(engine: Engine) -> list[Recorder]:
+    return [observer for observer in engine.observers if isinstance(observer, Recorder)]
+
+
+def _parts(models: Iterable[nn.Module | None]) -> Iterator[nn.Module]:
+    return (part for model in models if model is not None for part in model.modules())
 
 
 def _arrive(

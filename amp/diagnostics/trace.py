@@ -68,7 +68,7 @@ class Trace:
         wanted = caller is not None if stack else training or torch.is_grad_enabled()
         stack.append(layer if wanted else None)
         if wanted and not self._full:
-            tensors = list(_tensors_in(inputs))
+            tensors = list(tensors_in(inputs))
             self._claim(tensors, caller)
             if not internals.in_backward():  # where a checkpoint repeats what was seen already
                 self._note(Place(Stage.INPUT, layer, caller), tensors)
@@ -77,7 +77,7 @@ class Trace:
         stack = self._stacks[threading.get_ident()]
         if not stack or stack.pop() is None or self._full:
             return
-        tensors = list(_tensors_in(output))
+        tensors = list(tensors_in(output))
         self._claim(tensors, layer)
         if not internals.in_backward():
             self._note(Place(Stage.OUTPUT, layer, layer), tensors)
@@ -106,7 +106,7 @@ class Trace:
 
     def _op_gradient(self, owner: Layer, custom: bool, results: Any, arguments: Any) -> None:
         if self._follows_this_backward():
-            dtypes = {tensor.dtype for tensor in _tensors_in((results, arguments))}
+            dtypes = {tensor.dtype for tensor in tensors_in((results, arguments))}
             place = Place(Stage.BACKWARD, owner, owner, narrow=custom or torch.float16 in dtypes)
             self._note(place, results)
 
@@ -135,14 +135,14 @@ class Trace:
     # ---- measuring ----
 
     def _note(self, place: Place, tensors: Sequence[Tensor | None]) -> None:
-        if readable := _readable(tensors):
+        if found := readable(tensors):
             with internals.unseen_by_modes():
-                pairs = [torch.stack(torch.aminmax(tensor)) for tensor in readable]
+                pairs = [torch.stack(torch.aminmax(tensor)) for tensor in found]
             self._extremes += pairs
             self._places.append((place, len(pairs)))
 
     def _count(self, layer: Layer, series: Series, tensors: Sequence[Tensor | None]) -> None:
-        for tensor in _readable(tensors):
+        for tensor in readable(tensors):
             with internals.unseen_by_modes():
                 counts, dtype = exponent_histogram([tensor])[0], tensor.dtype
                 if earlier := self._counts.get((layer, series)):
@@ -206,7 +206,7 @@ def _stacked(rows: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -
     return torch.stack([row.to(device, dtype) for row in rows]) if rows else torch.empty(0)
 
 
-def _tensors_in(value: Any, depth: int = 6) -> Iterator[Tensor]:
+def tensors_in(value: Any, depth: int = 6) -> Iterator[Tensor]:
     """The depth is limited because a container may hold itself."""
     if isinstance(value, Tensor):
         yield value
@@ -219,10 +219,10 @@ def _tensors_in(value: Any, depth: int = 6) -> Iterator[Tensor]:
         value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     if depth and isinstance(value, list | tuple):
         for item in value:
-            yield from _tensors_in(item, depth - 1)
+            yield from tensors_in(item, depth - 1)
 
 
-def _readable(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+def readable(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     """The floating-point values that this process holds, as plain tensors with no graph."""
     found = []
     for given in tensors:

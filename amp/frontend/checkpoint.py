@@ -5,9 +5,13 @@ from __future__ import annotations
 import copy
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import nn
+
+from amp.casting import cured
+from amp.optim.engine import known
 from amp.scaling import LossScaler
 from amp.state import _amp_state
 
@@ -19,18 +23,50 @@ class StateError(RuntimeError, ValueError):
 
 
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The state of every loss scaler, as plain numbers."""
+    """The state of every loss scaler, as plain numbers, and the modules that were cured."""
+    metadata = metadata_of(_amp_state.loss_scalers)
     if destination is None:
         destination = OrderedDict()
         # Beside the entries, as torch does it, so that Apex's readers find only scalers.
-        vars(destination)["_metadata"] = metadata_of(_amp_state.loss_scalers)
+        vars(destination)["_metadata"] = metadata
+    elif "fp32" in metadata:
+        warnings.warn(
+            "A `destination` has no place for the modules that on_overflow='cure' has moved to "
+            "fp32, so a resumed run must find them again. Save what amp.state_dict() returns.",
+            stacklevel=2,
+        )
     for index, scaler in enumerate(_amp_state.loss_scalers):
         destination[f"loss_scaler{index}"] = scaler.state_dict()
     return destination
 
 
 def metadata_of(scalers: Sequence[LossScaler]) -> dict[str, Any]:
-    return {"version": VERSION, "unscaled": [scaler.is_unit for scaler in scalers]}
+    metadata = {"version": VERSION, "unscaled": [scaler.is_unit for scaler in scalers]}
+    names = list(map(cured.names_in, latest_models()))
+    return {**metadata, "fp32": names} if any(names) else metadata
+
+
+def latest_models() -> list[nn.Module]:
+    """Those of the `initialize` call that the scalers are from, in its order."""
+    policy = _amp_state.opt_properties
+    return [model for model in known.models.values() if known.policy_of(model) is policy]
+
+
+def plan_cures(models: Sequence[nn.Module], metadata: Any) -> Callable[[], None]:
+    """Check the modules that a state has in fp32. Returns the function that moves them there."""
+    if not metadata:  # it was lost, or never there
+        return lambda: None
+    names = metadata.get("fp32") or [[]] * len(models)
+    try:
+        if len(names) != len(models):
+            raise ValueError(f"it is of {len(names)} model(s), and this run has {len(models)}")
+        wanted = [cured.find(model, own) for model, own in zip(models, names, strict=True)]
+    except (TypeError, ValueError) as error:
+        raise StateError(
+            f"The amp state keeps modules in fp32, but {error}. Give amp.initialize the models "
+            "that it was saved with; nothing was loaded."
+        ) from None
+    return lambda: cured.keep_only(models, [module for own in wanted for module in own])
 
 
 def load_state_dict(state_dict: Mapping[str, Any]) -> None:
@@ -43,7 +79,9 @@ def load_state_dict(state_dict: Mapping[str, Any]) -> None:
         _entries(state_dict)
         _amp_state.early_state = copy.deepcopy(state_dict)
     elif policy.enabled:
+        cure = plan_cures(latest_models(), getattr(state_dict, "_metadata", None))
         load_into(_amp_state.loss_scalers, state_dict)
+        cure()
 
 
 def load_into(scalers: Sequence[LossScaler], saved: Mapping[str, Any]) -> None:
