@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from time import thread_time
 from typing import Any
 
 import torch
@@ -14,14 +14,14 @@ from torch import Tensor, nn
 import amp
 from amp.stepping import cure
 from benchmarks import architectures, models
-from benchmarks.timing import Result, now, race, ratio
+from benchmarks.timing import Result, race, ratio
 from examples.gpt import GPT, batch_loss, read_text
 
 MODES = ("skip", "retry", "cure")
 
 
 def decorator_cost(device: torch.device, rounds: int, width: int = 128) -> Iterator[Result]:
-    """On the GPT example in fp16.
+    """On the GPT example in fp16, in the CPU time of the calling thread.
 
     It is far below the noise between two steps. So a call's time is split into the decorator's own
     code and the rest, and a probed step, which costs more inside the model, is raced.
@@ -34,12 +34,12 @@ def decorator_cost(device: torch.device, rounds: int, width: int = 128) -> Itera
     engine, inside = optimizer._amp_stash, [0.0]
 
     def timed_referee(referee: Callable[[Any], None], engine: Any) -> None:
-        start = time.perf_counter()
+        start = thread_time()
         referee(engine)
-        inside[0] -= time.perf_counter() - start
+        inside[0] -= thread_time() - start
 
     def step() -> Tensor:
-        start, inside[0] = time.perf_counter(), 0.0
+        start, inside[0] = thread_time(), 0.0
         if engine.referee is not None:
             engine.referee = partial(timed_referee, engine.referee)
         optimizer.zero_grad()
@@ -47,16 +47,16 @@ def decorator_cost(device: torch.device, rounds: int, width: int = 128) -> Itera
         with amp.scale_loss(loss, optimizer) as scaled:
             scaled.backward()
         optimizer.step()
-        inside[0] += now(device) - start
+        inside[0] += thread_time() - start
         return loss
 
     def seconds(call: Callable[[], Tensor]) -> float:
-        start = now(device)
+        start = thread_time()
         call()
-        return now(device) - start
+        return thread_time() - start
 
     def decorated(mode: str) -> Callable[[], Tensor]:
-        return amp.train_step(model, optimizer, device.type == "cpu" and "auto", mode)(step)
+        return amp.train_step(model, optimizer, on_overflow=mode)(step)
 
     for mode in MODES:
         call = decorated(mode)

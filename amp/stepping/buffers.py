@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain, filterfalse
+from itertools import chain
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -25,14 +25,26 @@ class Buffers:
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self._models = list(models)
+        self._children: list[Any] = []  # the tables of them, of every module
+        self._members: list[Any] | None = None
+        self._all_tables: list[Any] = []
+        self._copies: list[dict[str, Any]] = []
         self._buffers: list[Tensor] = []
         self._kinds: list[Any] = []
         self._lists: list[tuple[list[Tensor], list[Tensor]]] = []  # buffers, and their spares
 
     def save(self) -> None:
-        self._tables = _tables(self._models)
+        if _values_of(self._children) != self._members:
+            modules = [module for model in self._models for module in model.modules()]
+            self._children = list(map(children_of, modules))
+            self._members = _values_of(self._children)
+            self._all_tables = list(map(buffers_of, modules))
+        self._tables = list(filter(None, self._all_tables))
+        if not self._tables:
+            self._copies, self._kinds, self._lists = [], [], []
+            return
         self._copies = list(map(dict, self._tables))
-        buffers = present(list(chain.from_iterable(map(dict.values, self._copies))))
+        buffers = present(_values_of(self._copies))
         kinds = [*map(id, buffers), *map(_kind, buffers)]
         if kinds != self._kinds:
             self._buffers, self._kinds = buffers, kinds
@@ -59,13 +71,8 @@ class Buffers:
                     buffer.copy_(spare)
 
 
-def _tables(level: list[Any]) -> list[dict[str, Any]]:
-    found: dict[nn.Module | None, None] = {None: None}
-    while level:
-        found.update(dict.fromkeys(level))
-        children = chain.from_iterable(map(_values, map(children_of, level)))
-        level = list(filterfalse(found.__contains__, children))
-    return list(filter(None, map(buffers_of, present(list(found)))))
+def _values_of(tables: list[Any]) -> list[Any]:
+    return list(chain.from_iterable(map(_values, tables)))
 
 
 def _can_be_written(buffer: Tensor) -> bool:

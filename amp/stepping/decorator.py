@@ -91,6 +91,8 @@ def _make_step(run: Callable[[Arguments], Any], arguments: Arguments) -> Any:
     finally:
         _this_thread.is_in_step = False
     # As a replay gives them. An autograd graph that lived on would also get in a capture's way.
+    if isinstance(result, Tensor):
+        return result.detach()
     if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in nests.leaves_of(result)):
         return nests.mapped(Tensor.detach, result)
     return result

@@ -30,20 +30,23 @@ def _access(generator: Any) -> _Access:
     return partial(getattr, bits, "state"), partial(setattr, bits, "state")
 
 
-def _outside_torch(generators: Iterable[Any]) -> list[_Access]:
-    found = [random, sys.modules.get("numpy.random"), *generators]
-    return [_access(g) for g in found if g is not None and not isinstance(g, torch.Generator)]
+def _host_defaults() -> list[Any]:
+    return list(filter(None, (random, sys.modules.get("numpy.random"))))
 
 
-def host_state(generators: Iterable[Any]) -> bytes:
-    """Of Python's and NumPy's, whose draws a graph would take for constants."""
-    return pickle.dumps([read() for read, _ in _outside_torch(generators)])
+def host_state(generators: Iterable[Any] = ()) -> bytes:
+    """Of those that are not torch's, whose draws a graph would take for constants."""
+    found = [g for g in (*_host_defaults(), *generators) if not isinstance(g, torch.Generator)]
+    return pickle.dumps([read() for read, _ in map(_access, found)])
 
 
-def mark(generators: list[Any], device: torch.device) -> Callable[[], None]:
-    """Returns a function that puts these, and the default ones, back to where they are now."""
-    own = [g for g in (torch.default_generator, *generators) if isinstance(g, torch.Generator)]
-    found = [*map(_access, own), *_outside_torch(generators)]
+def mark(generators: list[Any], device: torch.device, all_kinds: bool = True) -> Callable[[], None]:
+    """Returns a function that puts these, and torch's default ones, back to where they are now.
+
+    With `all_kinds` also the default ones of Python and NumPy, which take longer to copy.
+    """
+    defaults = [torch.default_generator, *(_host_defaults() if all_kinds else ())]
+    found = list(map(_access, [*defaults, *generators]))
     if device.type != "cpu":
         kind = torch.get_device_module(device)
         found.append((partial(kind.get_rng_state, device), lambda s: kind.set_rng_state(s, device)))

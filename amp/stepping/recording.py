@@ -57,7 +57,6 @@ class Recording:
         self._start_afresh()
         self._weights = [t for t in surroundings.tensors if isinstance(t, nn.Parameter)]
         _outdate_casts(self._weights)
-        versions = surroundings.versions()
         undo = [surroundings.put_back, randomness.mark(surroundings.generators, graphs.device)]
         try:
             older = self._capture(partial(function, *args, **kwargs))
@@ -65,8 +64,6 @@ class Recording:
             for action in undo:
                 action()
             raise
-        written = compress(surroundings.tensors, map(ne, versions, surroundings.versions()))
-        self._written = [tensor for tensor in written if not isinstance(tensor, nn.Parameter)]
         # The first replay makes this very call, so it gets even what the call has since let go.
         self._kept, self._older = older, list(map(weakref.ref, older))
 
@@ -74,6 +71,7 @@ class Recording:
         graphs, engines = self._graphs, self._engines
         trained = {id(t) for e in engines for t in (*e.table.weights, *e.table.params)}
         witness = Witness(graphs.device, graphs.owns, trained)
+        watched, versions = self._surroundings.tensors, self._surroundings.versions()
         with ExitStack() as stack:
             for scaler in _amp_state.loss_scalers:
                 stack.callback(scaler.mark().put_back)
@@ -96,6 +94,8 @@ class Recording:
                 witness.refuse("it returns the learning rate, or an object that cannot be copied")
             self._acts.append(graphs.end())
             self._outputs = nests.mapped(self._borrowed, result)
+            written = compress(watched, map(ne, versions, self._surroundings.versions()))
+            self._written = [t for t in written if id(t) not in trained]  # the update counts those
         return list(witness.older.values())
 
     def _put_aside(self, action: Callable[..., Any], *args: Any) -> None:

@@ -76,6 +76,8 @@ class Replayer:
 
     def __call__(self, arguments: Arguments, is_watched: bool = False) -> Any:
         call = partial(self.function, *arguments[0], **arguments[1])
+        if not (self.insists or cuda.has_graphs(self.engines[0].gradients.table.device)):
+            return call()  # with no look at whether the model has moved: this step will see that
         device = self.engines[0].table.device
         if not cuda.has_graphs(device):
             if self.insists:

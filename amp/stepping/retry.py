@@ -23,6 +23,8 @@ from amp.stepping.recording import Arguments
 from amp.stepping.rehearsal import has_gradients, versions
 
 MAX_TRIES = 40
+# To copy Python's and NumPy's generators is slow, so one call in this many looks if they are used.
+_LOOK_EVERY = 64
 
 _MIXED = (
     "one optimizer had already updated in this call when another step overflowed. Decorate the "
@@ -54,9 +56,10 @@ class Retrier:
         self._engines, self._cure, self._buffers = engines, cure, Buffers(models)
         self._found: tuple[list[Any], list[str]] | None = None
         self._said: set[str] = set()
+        self._calls, self._draws_on_host = 0, False
 
     def __call__(self, arguments: Arguments) -> Any:
-        leaves = nests.leaves_of(arguments)
+        leaves = nests.leaves_of(arguments) if any(arguments) else []
         generators = self._generators(leaves)
         self._inputs = nests.distinct_tensors(leaves)
         self._versions = versions(self._inputs)
@@ -64,7 +67,10 @@ class Retrier:
         everyone = [e for e in dict.fromkeys((*self._engines, *near)) if e.optimizer is not None]
         self._waiting = list(filter(self._may_need_gradients, everyone))
         self._buffers.save()
-        random_state = randomness.mark(generators, self._engines[0].gradients.table.device)
+        self._calls += 1
+        on_host = randomness.host_state() if self._calls % _LOOK_EVERY == 1 else None
+        device, all_kinds = self._engines[0].gradients.table.device, self._draws_on_host
+        random_state = randomness.mark(generators, device, all_kinds or on_host is not None)
         self._tries, self._updated = 0, set[Engine]()
         self._after_first_skip: list[Mark] = []
         self._is_probed = self._cure is not None and self._cure.begin_call()
@@ -87,6 +93,7 @@ class Retrier:
             for engine in everyone:
                 engine.referee = None
             self._inputs = []
+            self._draws_on_host |= on_host is not None and on_host != randomness.host_state()
             if self._cure is not None:
                 self._cure.end_call(bool(self._updated), _amp_state.verbosity > 0)
 
@@ -117,8 +124,9 @@ class Retrier:
             # An optimizer with a closure judges many times, and repeats an evaluation by itself.
             if outcome.skipped and (self._updated - {engine} or (self._updated and engine.fuses)):
                 self._warn(f"cannot repeat the batch: {_MIXED}")
-        self._is_settled = True
+            self._is_settled = True
         if not outcome.skipped:
+            self._is_settled = True
             self._updated.add(engine)
 
     def _wants_another_try(self, engine: Engine, outcome: Outcome) -> bool:

@@ -114,7 +114,7 @@ class Graph:
         if self.is_first:
             self.gpu.replays += 1
             self.pool.spoil()
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.enable_grad(), torch._C._DisableAutocast():  # some ops ask, as an LSTM's
             for run, args, kwargs, outputs in self.work:
                 results = tensors_in(run(*args, **kwargs))
                 for place, output in outputs:

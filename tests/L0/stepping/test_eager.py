@@ -23,9 +23,9 @@ AUTO = {"graph": "auto"}
 
 
 def item_in_the_forward(run, x, y):
-    run.model[3].eval()  # the capture ends before this is undone
+    run.model[3].p *= 2  # the capture ends before this is undone
     (x + torch.rand_like(x)).sum().item()  # here
-    run.model[3].train()
+    run.model[3].p /= 2
     return run.step(x, y)
 
 

@@ -246,8 +246,15 @@ def test_nested_arguments_and_results_that_are_the_callers(gpu):
 
 def test_python_does_not_run_but_version_counters_move(gpu):
     run, calls = Run(gpu.device), []
-    step = amp.train_step(run.model, run.optimizer)(lambda *b: calls.append(1) or run.step(*b))
-    tensors = [run.model[0].weight, run.model[1].num_batches_tracked]
+    teacher = nn.Parameter(torch.zeros(16, 8, device=gpu.device), requires_grad=False)
+
+    @amp.train_step(run.model, run.optimizer)
+    def step(x, y):
+        calls.append(1)
+        run.step(x, y)
+        teacher.lerp_(run.model[0].weight.detach().float(), 0.1)
+
+    tensors = [run.model[0].weight, run.model[1].num_batches_tracked, teacher]
     for index in range(6):
         before = [*map(version_of, tensors), amp._amp_state.loss_scalers[0].generation]
         step(*run.batch(index))

@@ -208,6 +208,18 @@ def test_buffers_that_are_replaced_or_expanded():
     assert (len(calls), model.calls) == (4, 2)
 
 
+def test_a_later_call_draws_the_same_numbers_on_each_try():
+    (model, optimizer), draws, factors = rig("O2"), [], [1, 1024]
+
+    def loss_of(model):
+        draws.append((random.random(), torch.rand([]).item()))
+        return output(model) * factors[0]
+
+    step, _ = counted(model, optimizer, loss_of)
+    step(), factors.pop(0), step()
+    assert draws[0] != draws[1] == draws[2] == draws[3]
+
+
 def test_a_step_costs_one_wait(gpu, monkeypatch):
     run, waits, cpu = Run(gpu.device), [], torch.Tensor.cpu
     step = amp.train_step(run.model, run.optimizer, **RETRY)(run.step)
