@@ -45,12 +45,12 @@ class OverflowReporter:
 
     def __call__(self, record: StepRecord) -> None:
         readback.deliver_all()
-        if record.is_known_clean:
+        if not record.is_known_clean:
+            # Not a bound method: waiting in the readback, that would be a reference cycle.
+            report = partial(_report, self._streak, self._verbose, record)
+            self._readback.post([record.memory], report)
+        elif self._streak.skips:
             self._streak.end()
-            return
-        # Not a bound method: waiting in the readback, that would be a reference cycle.
-        report = partial(_report, self._streak, self._verbose, record)
-        self._readback.post([record.memory], report)
 
 
 def _report(streak: _Streak, verbose: bool, record: StepRecord, copy: Tensor) -> None:

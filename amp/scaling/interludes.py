@@ -15,12 +15,9 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-def interlude(action: Callable[..., Any], *args: Any) -> None:
+def interlude(action: Callable[..., Any], *args: Any) -> Any:
     """Call `action` now, or during a capture have each replay call it at this point.
 
     It then gets the replay's values in the tensors among `args`, and must not keep those.
     """
-    if this_thread.put_aside is None:
-        action(*args)
-    else:
-        this_thread.put_aside(action, *args)
+    return action(*args) if this_thread.put_aside is None else this_thread.put_aside(action, *args)

@@ -133,8 +133,7 @@ class LossScaler:
             for tensor, visitor in zip(account, visitors, strict=True):
                 tensor.copy_(visitor)
             return
-        dynamic = self.schedule is not None
-        self.generation += dynamic and passes > 0
+        self.generation += (dynamic := self.schedule is not None) and passes > 0
         row: Any = zip((self.scale, self.clean, self.strikes, *account))
         launch(table.COUNT_PASSES, list(row), (*self._numbers(), dynamic, passes))
 
