@@ -28,6 +28,20 @@ class ScalerState(NamedTuple):
     strikes: int
 
 
+class Mark(NamedTuple):
+    """Where a scaler once stood."""
+
+    scaler: LossScaler
+    scale: Tensor
+    clean: Tensor
+    strikes: Tensor
+
+    def put_back(self) -> None:
+        for tensor, saved in zip(self.scaler._state, self[1:], strict=True):
+            tensor.copy_(saved)
+        self.scaler.generation += self.scaler.dynamic
+
+
 class LossScaler:
     """The scale of one loss: a number (static), "dynamic", or a `DynamicScale`."""
 
@@ -91,6 +105,14 @@ class LossScaler:
     def _state(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.scale, self.clean, self.strikes
 
+    @property
+    def constants(self) -> tuple[Any, ...]:
+        """The tensors and numbers that a captured pass is tied to."""
+        return *self._state, self._overflow_buf, self._numbers(), self.is_unit, self.manual_updates
+
+    def mark(self) -> Mark:
+        return Mark(self, *map(Tensor.clone, self._state))
+
     def _numbers(self) -> tuple[float, ...]:
         return (*_factors(self.schedule or _STATIC), self.floor, self.ceiling, False)
 
@@ -111,8 +133,7 @@ class LossScaler:
             for tensor, visitor in zip(account, visitors, strict=True):
                 tensor.copy_(visitor)
             return
-        dynamic = self.schedule is not None
-        self.generation += dynamic and passes > 0
+        self.generation += (dynamic := self.schedule is not None) and passes > 0
         row: Any = zip((self.scale, self.clean, self.strikes, *account))
         launch(table.COUNT_PASSES, list(row), (*self._numbers(), dynamic, passes))
 
