@@ -38,6 +38,7 @@ from amp.frontend import (
 )
 from amp.scaling import DynamicScale, LossScaler
 from amp.state import _amp_state
+from amp.stepping import train_step
 
 old_pickles.register()
 
@@ -78,4 +79,5 @@ __all__ = [
     "scale_loss",
     "scaler",
     "state_dict",
+    "train_step",
 ]

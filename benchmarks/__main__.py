@@ -16,6 +16,7 @@ from benchmarks import (
     reference,
     report,
     tail,
+    train_step,
     trainer,
     whole_step,
     wrappers,
@@ -23,7 +24,17 @@ from benchmarks import (
 
 SUITES = {
     suite.__name__: suite
-    for module in (tail, whole_step, auto, recipes, reference, models, wrappers, trainer)
+    for module in (
+        tail,
+        whole_step,
+        auto,
+        recipes,
+        reference,
+        models,
+        wrappers,
+        trainer,
+        train_step,
+    )
     for suite in module.SUITES
 }
 

@@ -122,6 +122,7 @@ def initialize(
     scalers = _scalers(policy, num_losses, min_loss_scale, max_loss_scale)
     if _amp_state.early_state is not None:
         checkpoint.load_into(scalers, _amp_state.early_state)
+    cure = checkpoint.plan_cures(model_list, getattr(_amp_state.early_state, "_metadata", None))
     _warn_ahead(policy, optimizer_list, devices)
     _warn_of_earlier_models(policy, model_list)
     if policy.is_auto:
@@ -143,6 +144,7 @@ def initialize(
         for optimizer in optimizer_list:
             _prepare(optimizer, policy, model_list, verbosity)
         sharding.apply(optimizer_list, policy.cast_model_inputs)
+        cure()
         for wrapper in wrappers:
             ddp.follow(wrapper, optimizer_list)
     ddp.watch.start()

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from amp.distributed import checkpoint
 from amp.distributed.zero import ZeroPeers, zero_model_in
-from amp.frontend.checkpoint import StateError, load_into, metadata_of
+from amp.frontend.checkpoint import StateError, latest_models, load_into, metadata_of, plan_cures
 from amp.optim.engine import engine_of
 from amp.scaling import LossScaler
 from amp.state import _amp_state
@@ -30,7 +30,8 @@ def save_sharded(
     """
     optimizer, scalers = _unwrapped(optimizer)
     states = [scaler.state_dict() for scaler in scalers]
-    entries = {"scalers": states, "unscaled": metadata_of(scalers)["unscaled"], "extra": extra}
+    marks = {key: value for key, value in metadata_of(scalers).items() if key != "version"}
+    entries = {"scalers": states, **marks, "extra": extra}
     checkpoint.save(directory, _bare(model), optimizer, entries)
 
 
@@ -79,8 +80,10 @@ def _loader(scalers: Sequence[LossScaler], manifest: Mapping[str, Any]) -> Calla
     saved = OrderedDict((f"loss_scaler{index}", state) for index, state in enumerate(states))
     vars(saved)["_metadata"] = {"unscaled": manifest.get("unscaled")}
     load_into(copies := copy.deepcopy(scalers), saved)
+    cure = plan_cures(latest_models(), manifest)
 
     def load() -> None:
+        cure()
         for scaler, loaded in zip(scalers, copies, strict=True):
             scaler.load_state_dict(loaded.state_dict())
 

@@ -30,6 +30,7 @@ from amp.optim.model_hooks import attach_hooks
 from amp.optim.rules import STOCK_RULES, Batch
 from amp.optim.table import ParamTable, adopt
 from amp.scaling import LossScaler
+from amp.scaling.interludes import interlude
 from amp.scaling.ledger import Ledger, StepRecord
 from amp.scaling.statistics import StatisticsGuard
 from amp.torch_internals.distributed import in_process_group
@@ -71,6 +72,8 @@ class Engine(ApexNames):
     expects_scale: bool | str = False
     has_looked_around = False
     gradients_kind = Gradients
+    # Sees `last` between the verdict and the update, and may raise to call the step off.
+    referee: Callable[[Engine], None] | None = None
 
     def __init__(
         self,
@@ -447,6 +450,8 @@ class Engine(ApexNames):
     def close_books(self, gradients: Gradients, ledger: Ledger) -> None:
         gradients.phase, names = Phase.UPDATING, partial(_names, gradients.table, self._models)
         self.last = ledger.close(self.options.skips or ledger.dynamic, names)
+        if self.referee is not None:
+            self.referee(self)
 
     def _warn_of_doubtful_gradients(self) -> None:
         if self._gradients.is_spoiled:
@@ -474,16 +479,21 @@ class Engine(ApexNames):
         self.adopt_writes()
         gradients = self._gradients
         skip = gradients.ledger.overflow if self.last.contents.skips else None
-        rounding = self.rounding_state() if self.options.stochastic_rounding else None
         scales: Any
         scales, sum_sq = (None, gradients.sums.scale), gradients.ledger.total
         if gradients.clip is not None:
             scales, sum_sq = gradients.clip.folded_into(scales), gradients.clip.after(sum_sq)
-        self.update_rows(grads, scales, {"skip": skip, "sum_sq": sum_sq, "rounding": rounding})
+        shared = {"skip": skip, "sum_sq": sum_sq}
+        interlude(self._launch_update, grads, scales, self.max_norm, shared)
+
+    def _launch_update(self, grads: list[Any], scales: Any, max_norm: float, shared: Any) -> None:
+        """A replayed step calls this too, when all that is known of its gradients is given here."""
+        rounding, skip = self.rounding_state(), shared["skip"]
+        self.update_rows(grads, scales, max_norm, {"rounding": rounding, **shared})
         if rounding is not None:
             rounding[1:].add_(1 if skip is None else skip == 0)
 
-    def update_rows(self, grads: list[Any], scales: Any, shared: dict[str, Any]) -> None:
+    def update_rows(self, grads: list[Any], scales: Any, max_norm: float, shared: Any) -> None:
         """Those with a gradient. `scales` has one for the plain rows, and one for the others."""
         table, optimizer = self._gradients.table, self._optimizer()
         states, common = table.rows.states(optimizer.state), (table.launch, self.state_format)
@@ -491,7 +501,7 @@ class Engine(ApexNames):
         table.rows.mark_updated()
         for group, mastered, rows, columns in table.parts:
             own = {"scale": scales[mastered], **shared}
-            batch = Batch._make((grads[rows], states[rows], *columns, *common, self.max_norm, own))
+            batch = Batch._make((grads[rows], states[rows], *columns, *common, max_norm, own))
             if (batch := batch.with_gradients()).params:
                 self.rule.apply(optimizer.state, optimizer.param_groups[group], batch)
 
@@ -500,10 +510,13 @@ class Engine(ApexNames):
         for guard in self.guards if record.contents.skips else ():
             guard.after_step(record.is_known_clean)
         try:
-            for observer in filter(None, (self.reporter, *self.observers)):
-                observer(record)
+            interlude(self._tell_observers)
         finally:  # an observer's warning may be an error
             self._gradients.end_step()
+
+    def _tell_observers(self) -> None:
+        for observer in filter(None, (self.reporter, *self.observers)):
+            observer(self.last)
 
     def rounding_state(self) -> Tensor | None:
         """Seed and count for stochastic rounding.

@@ -124,6 +124,11 @@ def _check_repeatable(engines: Sequence[Engine], on_overflow: str) -> None:
             f"on_overflow={on_overflow!r} is for the optimizers of amp.initialize and "
             "amp.prepare_optimizer. The other front doors deal with an overflow by themselves."
         )
+    if any(engine.options.update_in_backward for engine in engines):
+        raise ValueError(
+            f"on_overflow={on_overflow!r} repeats a step, which update_in_backward=True cannot "
+            "undo. Omit one of the two."
+        )
     is_static = not any(scaler.dynamic for scaler in _amp_state.loss_scalers)
     if on_overflow == "retry" and is_static and any(map(_computes_in_fp16, engines)):
         warnings.warn(

@@ -129,7 +129,7 @@ class Replayer:
                 return "its model is inside a distributed wrapper"
             if not (fuses and all(map(engine.rule.supports, optimizer.param_groups))):
                 return f"this {name} steps through its own code, and not through amp's kernels"
-            if getattr(engine.options, "update_in_backward", False):
+            if engine.options.update_in_backward:
                 return "update_in_backward=True updates where a graph cannot be interrupted"
             if has_users_step_hooks(optimizer):
                 return f"the {name} has step hooks, which a replay would not call"

@@ -160,7 +160,7 @@ class InBackwardEngine(Engine):
                 shared = {"skip": skip, "sum_sq": own, "rounding": self.rounding_state()}
                 alone = [None] * len(grads)
                 alone[row] = grad
-                self.update_rows(alone, (scale, scale), shared)
+                self.update_rows(alone, (scale, scale), self.max_norm, shared)
 
     def _conclude(self) -> None:
         ledger = self.gradients.ledger
