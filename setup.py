@@ -39,7 +39,8 @@ def say(message: str) -> None:
 
 
 def cpu_extension() -> Extension:
-    sources = ["csrc/python/cpu_module.cpp", "csrc/cpu/driver.cpp", "csrc/cpu/scalar.cpp"]
+    sources = ["csrc/python/cpu_module.cpp", "csrc/fp8/cpu.cpp", "csrc/cpu/driver.cpp"]
+    sources.append("csrc/cpu/scalar.cpp")
     macros: list[tuple[str, str | None]] = []
     machine = "" if sys.platform == "win32" else platform.machine().lower()
     if machine in ("x86_64", "amd64"):
@@ -142,7 +143,7 @@ class BuildKernels(build_ext):
             return ", ".join(gpu_targets(NVCC))
         if not on_cpu:
             return "the wrappers of torch's ops"
-        sets = [Path(s).stem for s in extension.sources[2:]]
+        sets = [Path(s).stem for s in extension.sources[3:]]
         return ", ".join([*sets, "OpenMP" if openmp else "plain threads"])
 
     def cxx_flags(self) -> list[str]:
@@ -185,7 +186,7 @@ NVCC = find_nvcc() or ""
 wrappers = Extension("amp.casting._native", ["csrc/casting/module.cpp"], depends=HEADERS)
 extensions = [cpu_extension(), wrappers]
 if NVCC:
-    cuda_sources = ["csrc/cuda/kernels.cu", "csrc/python/cuda_module.cpp"]
+    cuda_sources = ["csrc/cuda/kernels.cu", "csrc/fp8/kernels.cu", "csrc/python/cuda_module.cpp"]
     extensions.append(Extension("amp.kernels._cuda", cuda_sources, depends=HEADERS))
 else:
     say("building no CUDA module: nvcc was not found, or AMP_BUILD_CUDA=0")

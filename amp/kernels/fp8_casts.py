@@ -1,0 +1,93 @@
+"""A matrix scaled by its largest magnitude and cast to fp8: natively, and in torch ops."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amp.kernels import extensions
+from amp.torch_internals.fp8 import raw_stream
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+# A GPU's product needs this of the size that it sums over, and of the width of its result.
+MULTIPLE = 16
+
+_STATE_FLOATS = 10  # `State` in csrc/fp8/backend.h
+
+
+class Cast(NamedTuple):
+    """Of a tensor whose last dimension is the columns, and whose others together are the rows."""
+
+    plain: Tensor | None
+    turned: Tensor | None  # the transpose, with the rows padded to a multiple by zeros
+    inverse: Tensor  # gives the values back. It is not finite if any of them was not
+    state: Tensor | None = None  # the native kernels' record of what they have read
+
+
+def in_torch(x: Tensor, dtype: torch.dtype, plain: bool, turned: bool) -> Cast:
+    """The reference, and what a compiler fuses into the ops around it."""
+    wide = x.detach().reshape(-1, x.shape[-1]).float()
+    rows, top = wide.shape[0], torch.finfo(dtype).max
+    bound = wide.abs().amax().clamp_min(1e-12)
+    ceiling = torch.full_like(bound, top)  # with a number, torch would multiply by a reciprocal
+    if turned:
+        wide = F.pad(wide, (0, 0, 0, -rows % MULTIPLE))
+    codes = (wide * (ceiling / bound)).clamp(-top, top).to(dtype)
+    return Cast(
+        codes[:rows].contiguous() if plain else None,
+        codes.t().contiguous() if turned else None,
+        bound / ceiling,
+    )
+
+
+def natively(x: Tensor, dtype: torch.dtype, plain: bool, turned: bool) -> Cast:
+    cols = x.shape[-1]
+    rows = x.numel() // cols
+    state = x.new_empty(_STATE_FLOATS, dtype=torch.float32)
+    cast = Cast(
+        x.new_empty(rows, cols, dtype=dtype) if plain else None,
+        x.new_empty(cols, rows + -rows % MULTIPLE, dtype=dtype) if turned else None,
+        state[0],
+        state,
+    )
+    write(x, dtype, cast, again=False)
+    return cast
+
+
+def write(x: Tensor, dtype: torch.dtype, cast: Cast, again: bool) -> None:
+    """`again`: `cast` is an earlier one. The device leaves it be if the values are as they were."""
+    if not x.is_contiguous() or x.data_ptr() % 16:
+        x = x.detach().clone(memory_format=torch.contiguous_format)
+    module, reader = extensions.native("cuda" if x.is_cuda else "cpu")
+    job = reader, x, cast.plain, cast.turned, cast.state, dtype is E5M2, again
+    if x.is_cuda:
+        with torch.cuda.device(index := x.get_device()):
+            module.cast_fp8(*job, raw_stream(index))
+    else:
+        module.cast_fp8(*job, torch.get_num_threads())
+
+
+def verify(device: torch.device) -> None:
+    """Raise RuntimeError unless the native casts have the reference's bits."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    # More than one block each way, and rows that need padding.
+    values = torch.randn(259, 144, generator=generator, dtype=torch.float32, device="cpu") ** 5
+    for source in (torch.float32, torch.float16, torch.bfloat16):
+        for dtype in (E4M3, E5M2):
+            x = values.to(source)
+            got = natively(x.to(device), dtype, True, True)
+            _compare(got, in_torch(x, dtype, True, True))
+            write(x.neg().to(device), dtype, got, again=True)
+            _compare(got, in_torch(x.neg(), dtype, True, True))
+
+
+def _compare(got: Cast, expected: Cast) -> None:
+    for name, ours, theirs in zip(Cast._fields[:3], got, expected, strict=False):
+        assert ours is not None
+        assert theirs is not None
+        if not torch.equal(*(t.cpu().flatten().view(torch.uint8) for t in (ours, theirs))):
+            raise RuntimeError(f"the cast to fp8 gave a wrong `{name}`")
