@@ -291,14 +291,14 @@ def leave(owner: object) -> None:
 def drop_abandoned_scopes() -> None:
     if not this_thread.scopes:
         return
-    running = set()
+    running = set()  # by id: holding this frame would make a cycle that keeps every caller's values
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        running.add(frame)
+        running.add(id(frame))
         frame = frame.f_back
     scopes = this_thread.scopes
     for depth, scope in enumerate(scopes):
-        if scope.frame is None or scope.frame in running:
+        if scope.frame is None or id(scope.frame) in running:
             continue
         if scope.blocks is None:
             _unwind(depth)
