@@ -2,20 +2,19 @@
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
-from amp.casting import graphs, hooks, patching
+from amp.casting import graphs, hooks, patching, selectors
 from amp.casting.containers import FLOAT_DTYPES
+from amp.casting.fp8 import layers, planning
 from amp.casting.requests import Requests, fp32_requests
+from amp.casting.selectors import Selector
 from amp.casting.settings import HALF_DTYPES
 from amp.casting.vectors import loose_vectors
 from amp.kernels.packed import is_packed, is_quantized
 from amp.torch_internals import casting as internals
-
-Selector = nn.Module | type | str
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Conversion:
     buffer_dtypes: dict[Tensor, torch.dtype]
     modules: list[nn.Module]
     new_hooks: list[tuple[nn.Module, hooks.Hooks]]
+    fp8: planning.Plan
 
     def apply(self) -> None:
         for tensor, dtype in (*self.dtypes.items(), *self.buffer_dtypes.items()):
@@ -38,6 +38,7 @@ class Conversion:
                 hooks.Hooks.remove_all(module)
         for module, hook in self.new_hooks:
             hook.attach(module)
+        self.fp8.apply(self.modules)
         graphs.follow(self.modules)
         for owner in (torch.cuda, torch.cuda.graphs):
             patching.decorate_until_reset(owner, "make_graphed_callables", graphs.taking_hooks)
@@ -55,6 +56,7 @@ def plan_conversion(
     cast_inputs: bool = True,
     cast_elsewhere: Container[Tensor] = (),
     half_dtype: torch.dtype | None = None,
+    fp8: bool | planning.Fp8 | None = None,
 ) -> Conversion:
     """Plan to convert `models` to `dtype`; None leaves their weights and inputs as they are.
 
@@ -65,7 +67,7 @@ def plan_conversion(
             raise TypeError(f"{name} must be a floating-point torch.dtype, not {value!r}.")
     models = list(dict.fromkeys(models))
     modules = list(dict.fromkeys(module for model in models for module in model.modules()))
-    kept = _select(models, keep_fp32)
+    kept = _kept(models, keep_fp32)
     half = dtype if dtype in HALF_DTYPES else half_dtype if use_lists else None
     asked = fp32_requests(models, half).without(cast_elsewhere, kept) if half else Requests()
     kept |= asked.modules
@@ -130,7 +132,10 @@ def plan_conversion(
             new_hooks.append((model, hooks.CastOutputs(output_dtype)))
     for module, _ in new_hooks:
         _check_hookable(module)
-    return Conversion(dtypes, buffer_dtypes, modules, new_hooks)
+    in_fp8 = planning.plan(models, fp8, kept, half is not None)
+    if in_fp8.least_tokens:
+        new_hooks += [(model, layers.DropInput()) for model in models]
+    return Conversion(dtypes, buffer_dtypes, modules, new_hooks, in_fp8)
 
 
 def _has_entry_points(module: nn.Module) -> bool:
@@ -187,44 +192,14 @@ def _convert(tensor: Tensor, dtype: torch.dtype) -> None:
         tensor.grad = grad.detach().to(getattr(tensor, "grad_dtype", None) or dtype)
 
 
-def _select(models: Sequence[nn.Module], selectors: Sequence[Selector]) -> set[nn.Module]:
-    """The modules that `keep_fp32` names, and everything inside them."""
-    if isinstance(selectors, (nn.Module, type, str)):
-        selectors = [selectors]
-    named = [
-        (internals.without_compile_prefix(name), module)
-        for model in models
-        for name, module in model.named_modules(remove_duplicate=False)
-    ]
-    kept: set[nn.Module] = set()
-    for selector in selectors:
-        matches = list(_matches(selector, named))
-        if not matches:
-            what = (
-                f"this {type(selector).__name__}" if isinstance(selector, nn.Module) else selector
-            )
-            examples = ", ".join([repr(name) for name, _ in named if name][:5]) or "none"
-            raise ValueError(
-                f"keep_fp32: {what!r} selects no module of the model. A pattern must match a "
-                f"whole name from model.named_modules(), with * as a wildcard. Names: {examples}."
-            )
-        for module in matches:
+def _kept(models: Sequence[nn.Module], keep_fp32: Sequence[Selector]) -> set[nn.Module]:
+    """The modules that it names, and everything inside them."""
+    named, kept = selectors.named_modules(models), set[nn.Module]()
+    for selector in selectors.listed(keep_fp32):
+        for module in selectors.select("keep_fp32", selector, named):
             _check_hookable(module)
             kept.update(module.modules())
     return kept
-
-
-def _matches(selector: Selector, named: list[tuple[str, nn.Module]]) -> Iterator[nn.Module]:
-    if isinstance(selector, str):
-        return (module for name, module in named if fnmatchcase(name, selector))
-    if isinstance(selector, nn.Module):
-        return (module for _, module in named if module is selector)
-    if isinstance(selector, type) and issubclass(selector, nn.Module):
-        return (module for _, module in named if isinstance(module, selector))
-    raise TypeError(
-        "keep_fp32 takes modules, module classes and name patterns such as 'blocks.*.norm', "
-        f"not a {type(selector).__name__}."
-    )
 
 
 def _check_hookable(module: nn.Module) -> None:

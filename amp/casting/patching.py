@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from amp.casting import cpu, flags, lists, repairs, routes, rules, treatments
 from amp.casting.auto import uncast_inside
 from amp.casting.decorators import ListName, with_casts
+from amp.casting.fp8.devices import forget_warnings
 from amp.casting.settings import HALF_DTYPES, Settings, settings
 from amp.casting.stand_in import stand_in
+from amp.kernels import fp8
 from amp.torch_internals import casting as internals
 
 _NAMESPACES: dict[str, Any] = {
@@ -120,10 +122,12 @@ def deactivate() -> None:
 
 
 def reset() -> None:
-    """Deactivate, and forget every registered function."""
+    """Deactivate, and forget every registered function and every kept cast."""
     deactivate()
     _undo_at_reset.close()
     _registered.clear()
+    fp8.drop_all()
+    forget_warnings()
 
 
 def decorate_until_reset(owner: Any, name: str, decorator: Callable[[Any], Any]) -> None:

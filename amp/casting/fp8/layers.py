@@ -1,0 +1,127 @@
+"""The forward that a linear layer gets in the place of its class's. It decides for each call."""
+
+import math
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from amp import kernels
+from amp.casting import auto, flags, hooks
+from amp.casting.fp8 import devices, linear
+from amp.casting.operands import CASTABLE, Args
+from amp.casting.settings import HALF_DTYPES, settings
+from amp.kernels import fp8
+from amp.kernels.extensions import PLAIN_TYPES
+from amp.torch_internals import casting as internals
+from amp.torch_internals.fp8 import gathers_weights
+
+
+class Forward:
+    """It does not keep its module alive, and a copy of the module gets one of its own."""
+
+    def __init__(self, module: nn.Linear, least_tokens: float, emulates: bool) -> None:
+        shape = module.out_features, module.in_features
+        self.__setstate__((module, shape, least_tokens, emulates))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.module(), self.shape, self.least_tokens, self.emulates
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        module, self.shape, self.least_tokens, self.emulates = state
+        self.module = weakref.ref(module)
+        self.listeners: OrderedDict[int, linear.Listener] = OrderedDict()
+        self._memo = fp8.Memo()
+        self._version, self._uses, self._was_reused = -1, 0, False
+        _living.add(self)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        module: Any = self.module()
+        weight, bias = module.weight, module.bias
+        dtype = _half_dtype(input, weight) if self._is_large(input) else None
+        if dtype is None or not self._can_take(input, weight):
+            return F.linear(input, weight, bias)
+        gathered, eager = gathers_weights(module), None
+        if not torch.compiler.is_dynamo_compiling():
+            keeps = module.training and not gathered and self._is_reused(weight)
+            eager = linear.Eager(self._memo, keeps, self.listeners)
+        return linear.linear(input, weight, bias, dtype, gathered, eager)
+
+    def _is_large(self, x: Tensor) -> bool:
+        """False also for what torch has an error for."""
+        return x.numel() >= self.least_tokens * self.shape[1] and x.size(-1) == self.shape[1]
+
+    def _can_take(self, x: Tensor, weight: Tensor) -> bool:
+        device = x.device
+        if not (self.emulates or devices.serves(device)):
+            return False
+        if device != weight.device:
+            raise RuntimeError(
+                f"An fp8 layer on {weight.device} got an input on {device}. If that is the work of "
+                "nn.DataParallel, use DistributedDataParallel."
+            )
+        if weight.shape != self.shape:
+            return devices.stays_in_half("a weight has changed its shape; call initialize again")
+        compiles = torch.compiler.is_dynamo_compiling()
+        if torch.compiler.is_exporting() or not (compiles or internals.has_values(x)):
+            return devices.stays_in_half("an input is not dense, or is traced, mapped or exported")
+        if type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or x.is_nested:
+            return devices.stays_in_half("an operand is nested, or of a tensor subclass")
+        if self.least_tokens > 1 and not compiles and kernels.backend(device) == "torch":
+            return devices.stays_in_half("without amp's native kernels, eager fp8 is the slower")
+        return True
+
+    def _is_reused(self, weight: Tensor) -> bool:
+        """Whether this step, or the one before, has had several forwards that train the weight.
+
+        Only then is its cast worth the memory. A checkpoint's second run, which is there to save
+        memory, does not count.
+        """
+        trains = type(weight) is nn.Parameter and weight.requires_grad and torch.is_grad_enabled()
+        if not trains or internals.in_backward() or weight.is_inference():
+            return False
+        if (version := internals.version(weight)) != self._version:
+            self._version, self._uses, self._was_reused = version, 0, self._uses > 1
+        self._uses += 1
+        return self._was_reused or self._uses > 1
+
+    def retire(self) -> None:
+        """Another library may have wrapped it, and would go on calling it."""
+        self.least_tokens = math.inf
+        self._memo.drop()
+        _living.discard(self)
+        if (own := vars(self.module())).get("forward") is self:
+            del own["forward"]
+
+
+_living: weakref.WeakSet[Forward] = weakref.WeakSet()
+
+
+def forwards_of(modules: Iterable[nn.Module | None]) -> dict[nn.Module, Forward]:
+    found = {forward.module(): forward for forward in _living}
+    return {m: found[m] for m in modules if m is not None and m in found}
+
+
+def _half_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
+    """The dtype in which torch's linear would run here and now, if that is a half one."""
+    if x.dtype not in CASTABLE or weight.dtype not in CASTABLE:
+        return None
+    listed = flags.list_dtype(x) if settings.list_devices else None
+    if listed is not None:
+        return listed if listed in HALF_DTYPES else None
+    if (half := auto.half_for(x)) is not None or auto.is_inside():
+        return half
+    return weight.dtype if weight.dtype in HALF_DTYPES else None
+
+
+class DropInput(hooks.Hooks):
+    """On the model: once its forward has ended, no layer is left to share an input."""
+
+    @internals.never_compile_alone
+    def after(self, module: nn.Module, args: Args, output: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            linear.latest_input.drop()
