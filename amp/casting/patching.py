@@ -18,7 +18,7 @@ from amp.casting.decorators import ListName, with_casts
 from amp.casting.fp8.devices import forget_warnings
 from amp.casting.settings import HALF_DTYPES, Settings, settings
 from amp.casting.stand_in import stand_in
-from amp.kernels import fp8
+from amp.kernels import fp8_memos
 from amp.torch_internals import casting as internals
 
 _NAMESPACES: dict[str, Any] = {
@@ -126,7 +126,7 @@ def reset() -> None:
     deactivate()
     _undo_at_reset.close()
     _registered.clear()
-    fp8.drop_all()
+    fp8_memos.drop_all()
     forget_warnings()
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amp.kernels import extensions
-from amp.torch_internals.fp8 import raw_stream
+from amp.torch_internals.fp8 import current_gpu, raw_stream
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -45,12 +45,13 @@ def in_torch(x: Tensor, dtype: torch.dtype, plain: bool, turned: bool) -> Cast:
 
 
 def natively(x: Tensor, dtype: torch.dtype, plain: bool, turned: bool) -> Cast:
-    cols = x.shape[-1]
+    cols, device = x.shape[-1], x.device
     rows = x.numel() // cols
-    state = x.new_empty(_STATE_FLOATS, dtype=torch.float32)
+    padded = rows + -rows % MULTIPLE
+    state = torch.empty(_STATE_FLOATS, dtype=torch.float32, device=device)
     cast = Cast(
-        x.new_empty(rows, cols, dtype=dtype) if plain else None,
-        x.new_empty(cols, rows + -rows % MULTIPLE, dtype=dtype) if turned else None,
+        torch.empty(rows, cols, dtype=dtype, device=device) if plain else None,
+        torch.empty(cols, padded, dtype=dtype, device=device) if turned else None,
         state[0],
         state,
     )
@@ -64,11 +65,13 @@ def write(x: Tensor, dtype: torch.dtype, cast: Cast, again: bool) -> None:
         x = x.detach().clone(memory_format=torch.contiguous_format)
     module, reader = extensions.native("cuda" if x.is_cuda else "cpu")
     job = reader, x, cast.plain, cast.turned, cast.state, dtype is E5M2, again
-    if x.is_cuda:
-        with torch.cuda.device(index := x.get_device()):
-            module.cast_fp8(*job, raw_stream(index))
-    else:
+    if not x.is_cuda:
         module.cast_fp8(*job, torch.get_num_threads())
+    elif (index := x.get_device()) == current_gpu():
+        module.cast_fp8(*job, raw_stream(index))
+    else:
+        with torch.cuda.device(index):
+            module.cast_fp8(*job, raw_stream(index))
 
 
 def verify(device: torch.device) -> None:

@@ -134,17 +134,17 @@ AMP_INLINE void cast_tile(const Job& job, uint32_t block, int thread) {
   const Survey &now = job.state->now, &before = job.state->before;
   if (job.again && now.print == before.print && now.largest == before.largest) return;
 
-  // The cast saturates, so inf and NaN reach the product through `inverse`.
-  const float largest = high_value<kDType>(now.largest);
-  const float bound = largest < 1e-12f ? 1e-12f : largest, scale = To::kTop / bound;
-  if (block == 0 && thread == 0) job.state->inverse = bound / To::kTop;
-
   const int lane = thread % 32, warp = thread / 32;
   const uint32_t across = blocks_across(job);
   const int64_t col = (block % across * int64_t{16} + warp % 2 * 8 + lane % 8) * kTileCols;
   const int64_t row = (block / across * int64_t{16} + warp / 2 * 4 + lane / 8) * kTileRows;
   if (row >= job.rows || col >= job.cols) return;
   const int height = job.rows - row < kTileRows ? static_cast<int>(job.rows - row) : kTileRows;
+
+  // The cast saturates, so inf and NaN reach the product through `inverse`.
+  const float largest = high_value<kDType>(now.largest);
+  const float bound = largest < 1e-12f ? 1e-12f : largest, scale = To::kTop / bound;
+  if (block == 0 && thread == 0) job.state->inverse = bound / To::kTop;
 
   // Sixteen loads are in flight together: all rows of halves, or half of the rows of floats.
   constexpr int kPacks = kDType == DType::kFloat32 ? 2 : 1, kAtOnce = kTileRows / kPacks;

@@ -15,7 +15,7 @@ from amp.casting import auto, flags, hooks
 from amp.casting.fp8 import devices, linear
 from amp.casting.operands import CASTABLE, Args
 from amp.casting.settings import HALF_DTYPES, settings
-from amp.kernels import fp8
+from amp.kernels import fp8_memos
 from amp.kernels.extensions import PLAIN_TYPES
 from amp.torch_internals import casting as internals
 from amp.torch_internals.fp8 import gathers_weights
@@ -35,29 +35,29 @@ class Forward:
         module, self.shape, self.least_tokens, self.emulates = state
         self.module = weakref.ref(module)
         self.listeners: OrderedDict[int, linear.Listener] = OrderedDict()
-        self._memo = fp8.Memo()
+        self._memo = fp8_memos.Memo()
+        self._native_on: torch.device | None = None  # where the last call found our kernels
         self._version, self._uses, self._was_reused = -1, 0, False
         _living.add(self)
 
     def __call__(self, input: Tensor) -> Tensor:
         module: Any = self.module()
-        weight, bias = module.weight, module.bias
-        dtype = _half_dtype(input, weight) if self._is_large(input) else None
-        if dtype is None or not self._can_take(input, weight):
+        weight, bias, width = module.weight, module.bias, self.shape[1]
+        # What has the wrong width gets torch's error.
+        is_large = input.numel() >= self.least_tokens * width and input.size(-1) == width
+        dtype = _half_dtype(input, weight) if is_large else None
+        compiles = torch.compiler.is_dynamo_compiling()
+        if dtype is None or not self._can_take(input, weight, compiles):
             return F.linear(input, weight, bias)
         gathered, eager = gathers_weights(module), None
-        if not torch.compiler.is_dynamo_compiling():
+        if not compiles:
             keeps = module.training and not gathered and self._is_reused(weight)
-            eager = linear.Eager(self._memo, keeps, self.listeners)
+            eager = linear.Eager(self._memo if self._native_on else None, keeps, self.listeners)
         return linear.linear(input, weight, bias, dtype, gathered, eager)
 
-    def _is_large(self, x: Tensor) -> bool:
-        """False also for what torch has an error for."""
-        return x.numel() >= self.least_tokens * self.shape[1] and x.size(-1) == self.shape[1]
-
-    def _can_take(self, x: Tensor, weight: Tensor) -> bool:
+    def _can_take(self, x: Tensor, weight: Tensor, compiles: bool) -> bool:
         device = x.device
-        if not (self.emulates or devices.serves(device)):
+        if (compiles or device != self._native_on) and not self._runs_on(device, compiles):
             return False
         if device != weight.device:
             raise RuntimeError(
@@ -66,12 +66,19 @@ class Forward:
             )
         if weight.shape != self.shape:
             return devices.stays_in_half("a weight has changed its shape; call initialize again")
-        compiles = torch.compiler.is_dynamo_compiling()
         if torch.compiler.is_exporting() or not (compiles or internals.has_values(x)):
             return devices.stays_in_half("an input is not dense, or is traced, mapped or exported")
         if type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or x.is_nested:
             return devices.stays_in_half("an operand is nested, or of a tensor subclass")
-        if self.least_tokens > 1 and not compiles and kernels.backend(device) == "torch":
+        return True
+
+    def _runs_on(self, device: torch.device, compiles: bool) -> bool:
+        if not (self.emulates or devices.serves(device)):
+            return False
+        if compiles:
+            return True
+        self._native_on = None if kernels.backend(device) == "torch" else device
+        if self._native_on is None and self.least_tokens > 1:
             return devices.stays_in_half("without amp's native kernels, eager fp8 is the slower")
         return True
 
@@ -124,4 +131,4 @@ class DropInput(hooks.Hooks):
     @internals.never_compile_alone
     def after(self, module: nn.Module, args: Args, output: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            linear.latest_input.drop()
+            fp8_memos.latest_input.drop()

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from amp.casting.fp8 import devices
-from amp.kernels import fp8
-from amp.kernels.fp8_casts import E4M3, E5M2, Cast
+from amp.kernels import fp8_casts, fp8_memos
+from amp.kernels.fp8_casts import E4M3, E5M2, Cast, in_torch
 from amp.torch_internals import fp8 as internals
-from amp.torch_internals.casting import without_autocast
-
-# The latest input of any layer, for the next one that reads it.
-latest_input = fp8.Memo(dies_with_tensor=True)
+from amp.torch_internals.casting import is_mapping, without_autocast
+from amp.torch_internals.diagnostics import unseen_by_modes
 
 FORMATS = {"input": E4M3, "weight": E4M3, "gradient": E5M2}
 # Gets a key of FORMATS, that operand, and the inverse of its scale.
@@ -23,7 +21,7 @@ Listener = Callable[[str, Tensor, Tensor], None]
 class Eager(NamedTuple):
     """What a call has only outside compiled code."""
 
-    weight: fp8.Memo
+    weight: fp8_memos.Memo | None  # None without the native kernels
     keeps_weight: bool
     listeners: dict[int, Listener]
 
@@ -81,14 +79,16 @@ class _Linear(torch.autograd.Function):
             )
         x_turned, x_inverse, w_turned, w_inverse = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
+        is_native = ctx.eager is not None and ctx.eager.weight is not None and _is_plain(grad)
+        cast = fp8_casts.natively if is_native else in_torch
         dx = dw = db = None
         if for_x or for_weight:
-            g8 = fp8.cast(grad, E5M2, for_x, for_weight)
+            g8 = cast(grad, E5M2, for_x, for_weight)
             if ctx.eager is not None and ctx.eager.listeners:
                 ctx.eager.show("gradient", grad, g8)
         if for_x:
             if ctx.gathered:
-                _, w_turned, w_inverse, _ = fp8.cast(w_turned, E4M3, False, True)
+                _, w_turned, w_inverse, _ = cast(w_turned, E4M3, False, True)
             dx = _product(g8.plain, g8.inverse, w_turned, w_inverse, ctx.dtypes[0])
             dx = dx.view(*grad.shape[:-1], -1)
         if for_weight:
@@ -98,13 +98,20 @@ class _Linear(torch.autograd.Function):
         return dx, dw, db, None, None, None
 
 
+def _is_plain(grad: Tensor) -> bool:
+    """A backward may be compiled or mapped though its forward was not."""
+    return not torch.compiler.is_dynamo_compiling() and type(grad) is Tensor and not is_mapping()
+
+
 def _operands(
     x: Tensor, weight: Tensor, turns_x: bool, turns_weight: bool, eager: Eager | None
 ) -> tuple[Cast, Cast]:
-    if eager is None:
-        return fp8.cast(x, E4M3, True, turns_x), fp8.cast(weight, E4M3, True, turns_weight)
-    x8 = latest_input.cast(x, turns_x, keep=True)
-    return x8, eager.weight.cast(weight, turns_weight, eager.keeps_weight)
+    if eager is None or eager.weight is None:
+        return in_torch(x, E4M3, True, turns_x), in_torch(weight, E4M3, True, turns_weight)
+    # A selective checkpoint counts the ops that it sees, and its second run may find other casts.
+    with unseen_by_modes():
+        x8 = fp8_memos.latest_input.cast(x, turns_x, keep=True)
+        return x8, eager.weight.cast(weight, turns_weight, eager.keeps_weight)
 
 
 def _output(x: Tensor, x8: Cast, w8: Cast, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -124,7 +131,7 @@ def _product(
     fast_sums: bool = False,
 ) -> Tensor:
     """`a` times the transpose of `b`: a GPU sums along the rows of both."""
-    operands = a, b.t(), a_inverse, b_inverse, bias, dtype, fast_sums
+    operands = a, b.t(), a_inverse, b_inverse, bias, None, dtype, fast_sums
     if a.is_cuda and devices.has_scaled_mm(a.device):
         return internals.scaled_mm(*operands)
     # Any other product is made of fp32 ops, which autocast would round.

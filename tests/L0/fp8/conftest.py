@@ -14,9 +14,9 @@ def products(monkeypatch):
     """Holds every product to CUDA's rules, which the CPU's ignores, and lists their shapes."""
     own, seen = internals.scaled_mm, []
 
-    def strict(a, b, scale_a, scale_b, bias, dtype, fast):
+    def strict(a, b, scale_a, scale_b, bias, unused, dtype, fast):
         if torch.compiler.is_compiling():  # where a backward may not look at strides
-            return own(a, b, scale_a, scale_b, bias, dtype, fast)
+            return own(a, b, scale_a, scale_b, bias, unused, dtype, fast)
         assert {a.dtype, b.dtype} in ({E4M3}, {E4M3, E5M2})
         assert a.stride() == (a.shape[1], 1)
         assert b.stride() == (1, b.shape[0])
@@ -26,7 +26,7 @@ def products(monkeypatch):
         assert bias is None or (bias.dtype == dtype != torch.float32 and bias.is_contiguous())
         assert all(t.data_ptr() % 16 == 0 for t in (a, b, scale_a, scale_b))
         seen.append((*a.shape, b.shape[1]))
-        return own(a, b, scale_a, scale_b, bias, dtype, fast)
+        return own(a, b, scale_a, scale_b, bias, unused, dtype, fast)
 
     monkeypatch.setattr(internals, "scaled_mm", strict)
     return seen

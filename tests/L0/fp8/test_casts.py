@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from amp.kernels import extensions, fp8, fp8_casts, selfcheck
+from amp.kernels import extensions, fp8_casts, selfcheck
 from tests.L0.fp8.rig import E4M3, E5M2, nearest, sizes_of
 
 SOURCES = [torch.bfloat16, torch.float16, torch.float32]
@@ -46,7 +46,7 @@ def test_the_kernels_have_the_bits_of_torchs_ops(device, source, dtype):
 @pytest.mark.parametrize("size", [1e-44, 1e-20, 3e38])
 def test_the_ends_of_fp32s_range_stay_finite(device, size):
     x = torch.rand(16, 16, device=device) * size
-    cast = fp8.cast(x, E5M2, True, True)
+    cast = fp8_casts.natively(x, E5M2, True, True)
     assert bits(cast) == bits(fp8_casts.in_torch(x.cpu(), E5M2, True, True))
     assert (cast.plain.float() * cast.inverse).isfinite().all()
 
@@ -77,7 +77,7 @@ def test_any_layout_is_taken(device):
     memory = torch.randn(1100, device=device).bfloat16()
     for x in (memory[1:513].view(32, 16), memory[:512].view(16, 32).t(), memory[0].expand(3, 16)):
         want = fp8_casts.in_torch(x.cpu(), E4M3, True, True)
-        assert bits(fp8.cast(x, E4M3, True, True)) == bits(want)
+        assert bits(fp8_casts.natively(x, E4M3, True, True)) == bits(want)
 
 
 @sources

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import amp
-from amp.kernels import backends, fp8
+from amp.kernels import backends, fp8_memos
 from amp.torch_internals.tensors import uncounted_writes
 from tests.L0.fp8 import rig
 from tests.L0.fp8.rig import Gated, gradients, start
@@ -147,7 +147,7 @@ def test_an_interrupt_anywhere_leaves_nothing_stale():
     while interrupted(lambda: (through_data(model.weight), model.forward(x)), line := line + 1):
         through_data(model.weight)
         with backends.forced("torch"):
-            want = model(x)
+            want = copy.deepcopy(model)(x)
         assert_identical(model(x), want)
     assert line > 50
 
@@ -159,7 +159,7 @@ def test_a_capture_neither_takes_a_cast_nor_leaves_one(monkeypatch, casts):
     earlier = [memory for _, memory in casts.copies if memory() is not None]
     casts.clear()
     with monkeypatch.context() as capture:
-        capture.setattr(fp8, "_is_captured", lambda x: True)
+        capture.setattr(fp8_memos, "_is_captured", lambda x: True)
         assert_identical([gradients(model, x), gradients(model, x)], [want, want])
     assert len(casts.of(32, 48)) == 2
     assert [memory for _, memory in casts.copies if memory() is not None] == earlier
@@ -178,6 +178,6 @@ def test_a_cuda_graph_follows_weights_and_inputs():
     for tensor in (model.left.weight, x):
         through_data(tensor)
         eager = gradients(model, x)
-        fp8.drop_all()
+        fp8_memos.drop_all()
         graph.replay()
         assert_identical(captured, eager)
