@@ -34,10 +34,15 @@ def is_inside() -> bool:
 def half_for(tensor: Tensor) -> torch.dtype | None:
     """Inside the model: the half dtype, or None in a block that has turned it off."""
     device = tensor.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    if not (_has_autocast(device) and torch.is_autocast_enabled(device)):
         return None
     dtype = torch.get_autocast_dtype(device)
     return dtype if dtype in HALF_DTYPES else None
+
+
+@internals.run_while_tracing  # torch 2.11's compiler cannot trace it
+def _has_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)
 
 
 def uncast_inside(run_backward: Callable[..., Any]) -> Callable[..., Any]:

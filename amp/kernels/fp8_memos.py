@@ -1,9 +1,13 @@
-"""Keeps a tensor's cast to fp8 for its next use."""
+"""Keeps a tensor's native cast to e4m3 for its next use.
+
+A stamp only spares work. A version counter misses many writes and every replay of a CUDA graph, so
+at each use the device reads the tensor, and casts again if the values have changed.
+"""
 
 from __future__ import annotations
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,64 +16,84 @@ from amp.kernels import fp8_casts
 from amp.kernels.fp8_casts import E4M3, Cast
 from amp.torch_internals.casting import version
 from amp.torch_internals.fp8 import raw_stream
+from amp.torch_internals.tensors import have_aliases
+
+Entry = tuple[tuple[Any, ...], Cast]  # a stamp, and the cast
 
 
-def _is_captured(x: Tensor) -> bool:
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-class _Entry(NamedTuple):
-    stamp: tuple[Any, ...]
-    cast: Cast
-    guard: object  # may drop the entry when the tensor dies
-
-
-class Memo:
-    """The latest e4m3 cast of one tensor, which the native kernels must be able to take.
-
-    Its stamp only spares work. A version counter misses many writes and every replay of a CUDA
-    graph, so at each use the device reads the tensor, and casts again if the values have changed.
-    """
-
-    def __init__(self) -> None:
-        self._entry: _Entry | None = None
-
-    def cast(self, x: Tensor, turned: bool, keep: bool) -> Cast:
-        """Without `keep`, it leaves only a cast that it had already."""
-        # A graph must own what it reads, and what it makes has no values before a replay.
-        if not (keep or self._entry) or _is_captured(x):
-            return fp8_casts.natively(x, E4M3, True, turned)
-        entry, self._entry = self._entry, None  # so that no other thread writes it meanwhile
-        writes = None if x.is_inference() else version(x)
-        stream = raw_stream(x.get_device()) if x.is_cuda else None
-        stamp = id(x), writes, x.data_ptr(), x.shape, x.dtype, stream
-        if entry and entry.stamp == stamp and not (turned and entry.cast.turned is None):
-            fp8_casts.write(x, E4M3, entry.cast, again=True)
-            self._entry = entry
-            return entry.cast
-        del entry  # its memory serves the new one
-        made = fp8_casts.natively(x, E4M3, True, turned)
-        if keep:
-            self._entry = _Entry(stamp, made, self._guard(x))
-        return made
+class _Memo:
+    _entry: Entry | None = None
 
     def drop(self, _: object = None) -> None:
         self._entry = None
 
-    def _guard(self, x: Tensor) -> object:
-        """A weight gets no weak reference: torch.utils.swap_tensors would refuse it."""
-        _holding.add(self)
-        return None
+    def _take(self, x: Tensor, turned: bool) -> Entry:
+        # Taken out, so that neither another thread nor an interrupt finds it half written.
+        entry, self._entry = self._entry, None
+        writes = None if x.is_inference() else version(x)
+        stream = raw_stream(x.get_device()) if x.is_cuda else None
+        stamp = id(x), writes, x.data_ptr(), x.shape, x.dtype, stream, turned
+        if entry and entry[0] == stamp:
+            fp8_casts.write(x, E4M3, entry[1], again=True)
+            return entry
+        del entry  # its memory can serve the new one
+        return stamp, fp8_casts.natively(x, E4M3, True, turned)
 
 
-class _InputMemo(Memo):
-    def _guard(self, x: Tensor) -> object:
-        return weakref.ref(x, self.drop)
+def _is_captured(x: Tensor) -> bool:
+    """A graph must own what it reads, and what it makes has no values before a replay."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+class InputMemo(_Memo):
+    """Layers that read one input save one transpose, as in torch they save one tensor."""
+
+    _source: weakref.ref[Tensor] | None = None
+
+    def cast(self, x: Tensor, turned: bool) -> Cast:
+        if _is_captured(x):
+            return fp8_casts.natively(x, E4M3, True, turned)
+        entry = self._take(x, turned)
+        self._source, self._entry = weakref.ref(x, self.drop), entry
+        return entry[1]
+
+    def drop(self, _: object = None) -> None:
+        self._source = self._entry = None
+
+
+class WeightMemo(_Memo):
+    """It keeps a cast only under accumulation, where that is worth its memory."""
+
+    _version = -1
+    # Whether a forward has followed a backward, in this step and in the one before.
+    _accumulates = _accumulated = False
+    has_had_backward = False
+
+    def cast(self, weight: Tensor, turned: bool, trains: bool) -> Cast:
+        keeps = trains and self._expects_another_pass(weight)
+        if not (keeps or self._entry) or _is_captured(weight):
+            return fp8_casts.natively(weight, E4M3, True, turned)
+        before = self._entry
+        if before and before[1].turned is not None and have_aliases([before[1].turned]):
+            self.drop()  # A backward has yet to read it, so it must not follow a later write.
+        entry = self._take(weight, turned)
+        if keeps or entry is before:
+            _holding.add(self)
+            self._entry = entry
+        cast = entry[1]  # Each caller gets an alias, which shows for as long as autograd holds it.
+        return cast if cast.turned is None else cast._replace(turned=cast.turned.detach())
+
+    def _expects_another_pass(self, weight: Tensor) -> bool:
+        if (now := version(weight)) != self._version:
+            self._version, self._accumulated = now, self._accumulates
+            self.has_had_backward = False
+        self._accumulates = self.has_had_backward
+        return self._accumulates or self._accumulated
 
 
 # The latest input of any layer, for the next one that reads it.
-latest_input = _InputMemo()
-_holding: weakref.WeakSet[Memo] = weakref.WeakSet()
+latest_input = InputMemo()
+_holding: weakref.WeakSet[WeightMemo] = weakref.WeakSet()
 
 
 def drop_all() -> None:

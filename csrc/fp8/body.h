@@ -32,7 +32,17 @@ struct alignas(8) Pair {
 
 AMP_INLINE uint32_t higher(uint32_t a, uint32_t b) { return a > b ? a : b; }
 
+AMP_INLINE Words load(const Words* from) {
+#ifdef __CUDA_ARCH__
+  return __ldg(from);
+#else
+  return *from;
+#endif
+}
+
 // ---- the first pass ----
+
+constexpr int kInFlight = 4;  // loads of 16 bytes, or packs, for each thread
 
 AMP_INLINE int64_t packs_of(const Job& job) {
   return job.rows * job.cols / (job.dtype == DType::kFloat32 ? 4 : 8);
@@ -48,8 +58,7 @@ AMP_INLINE void begin_survey(State& state) {
 }
 
 // Magnitudes are compared as integers: NaN is then the largest, and is not lost as in fmaxf.
-AMP_INLINE Survey survey_pack(const Job& job, int64_t index) {
-  const Words p = static_cast<const Words*>(job.x)[index];
+AMP_INLINE Survey survey_pack(const Job& job, Words p, int64_t index) {
   const uint32_t low = job.dtype == DType::kFloat32 ? 0 : ~kSignBit;
   const auto size = [low](uint32_t word) { return higher(word & ~kSignBit, word << 16 & low); };
   // Products of words that are offset by keys of their place, as in the NH hash.
@@ -57,6 +66,27 @@ AMP_INLINE Survey survey_pack(const Job& job, int64_t index) {
   const uint64_t a = p.x + key, b = p.y + key * 0x9e3779b9u;
   const uint64_t c = p.z + key * 0x85ebca6bu, d = p.w + key * 0xc2b2ae35u;
   return {a * b + c * d, higher(higher(size(p.x), size(p.y)), higher(size(p.z), size(p.w)))};
+}
+
+// Of every `stride`-th pack from `index` on.
+AMP_INLINE Survey survey_packs(const Job& job, int64_t index, int64_t stride, int64_t end) {
+  const Words* x = static_cast<const Words*>(job.x);
+  Survey found{};
+  AMP_NO_UNROLL
+  for (; index + (kInFlight - 1) * stride < end; index += kInFlight * stride) {
+    Words p[kInFlight];
+    AMP_UNROLL
+    for (int k = 0; k < kInFlight; ++k) p[k] = load(x + index + k * stride);
+    AMP_UNROLL
+    for (int k = 0; k < kInFlight; ++k) {
+      found = merged(found, survey_pack(job, p[k], index + k * stride));
+    }
+  }
+  AMP_NO_UNROLL
+  for (; index < end; index += stride) {
+    found = merged(found, survey_pack(job, load(x + index), index));
+  }
+  return found;
 }
 
 // ---- the formats ----
@@ -157,7 +187,7 @@ AMP_INLINE void cast_tile(const Job& job, uint32_t block, int thread) {
     AMP_UNROLL
     for (int i = 0; i < kTileRows; ++i) {
       const int r = first + i / kPacks;
-      const Words p = r < height ? from[r * pitch * kPacks + i % kPacks] : Words{};
+      const Words p = r < height ? load(from + r * pitch * kPacks + i % kPacks) : Words{};
       uint32_t* to = in[i / kPacks] + i % kPacks * 4;
       to[0] = p.x, to[1] = p.y, to[2] = p.z, to[3] = p.w;
     }
@@ -165,9 +195,12 @@ AMP_INLINE void cast_tile(const Job& job, uint32_t block, int thread) {
     for (int r = first; r < first + kAtOnce; ++r) {
       codes[0][r] = four<kDType, To>(in[r - first], scale);
       codes[1][r] = four<kDType, To>(in[r - first] + 2 * kPacks, scale);
-      if (job.plain && r < height) {
-        reinterpret_cast<Pair*>(job.plain + start)[r * pitch] = {codes[0][r], codes[1][r]};
-      }
+    }
+  }
+  AMP_UNROLL
+  for (int r = 0; r < kTileRows; ++r) {
+    if (job.plain && r < height) {
+      reinterpret_cast<Pair*>(job.plain + start)[r * pitch] = {codes[0][r], codes[1][r]};
     }
   }
   if (!job.turned) return;

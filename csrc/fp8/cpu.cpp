@@ -1,4 +1,6 @@
 // The CPU's cast. It serves emulation, so it values the GPU's exact steps above speed.
+#include <algorithm>
+
 #include "body.h"
 
 #ifdef _OPENMP
@@ -25,7 +27,9 @@ void cast_on_cpu(const Job& job, int, [[maybe_unused]] uintptr_t threads) {
   {
     Survey mine{};
     AMP_OMP("omp for nowait")
-    for (int64_t index = 0; index < packs; ++index) mine = merged(mine, survey_pack(job, index));
+    for (int64_t first = 0; first < packs; first += kChunk) {
+      mine = merged(mine, survey_packs(job, first, 1, std::min(first + kChunk, packs)));
+    }
     AMP_OMP("omp critical")
     job.state->now = merged(job.state->now, mine);
     AMP_OMP("omp barrier")

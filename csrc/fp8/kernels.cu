@@ -9,19 +9,15 @@
 namespace amp::fp8 {
 namespace {
 
-// Four blocks for each multiprocessor of an H100, and at least four packs for each thread.
-constexpr int kSurveyThreads = 512, kSurveyBlocks = 528, kSurveyPacks = 4 * kSurveyThreads;
+// Four blocks for each multiprocessor of an H100.
+constexpr int kSurveyThreads = 512, kSurveyBlocks = 528, kSurveyPacks = kInFlight * kSurveyThreads;
 constexpr int kWarp = 32;
 
 __global__ void begin(State* state) { begin_survey(*state); }
 
 __global__ void __launch_bounds__(kSurveyThreads) survey(const Job job) {
-  const int64_t packs = packs_of(job), stride = gridDim.x * int64_t{kSurveyThreads};
-  Survey mine{};
-#pragma unroll 4
-  for (int64_t i = blockIdx.x * int64_t{kSurveyThreads} + threadIdx.x; i < packs; i += stride) {
-    mine = merged(mine, survey_pack(job, i));
-  }
+  const int64_t first = blockIdx.x * int64_t{kSurveyThreads} + threadIdx.x;
+  Survey mine = survey_packs(job, first, gridDim.x * int64_t{kSurveyThreads}, packs_of(job));
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     mine = merged(mine, {__shfl_down_sync(0xffffffffu, mine.print, distance),
                          __shfl_down_sync(0xffffffffu, mine.largest, distance)});

@@ -43,13 +43,16 @@ static bool is_right(DType dtype, bool e5m2, int64_t rows, int64_t cols) {
   State state{};
   const Job job{x.data(), reinterpret_cast<uint8_t*>(plain.data()),
                 reinterpret_cast<uint8_t*>(turned.data()), &state, rows, cols, dtype, e5m2, false};
-  for (int64_t i = packs_of(job); i--;) state.now = merged(state.now, survey_pack(job, i));
+  for (int thread = 7; thread--;) {
+    state.now = merged(state.now, survey_packs(job, thread, 7, packs_of(job)));
+  }
   for (uint32_t block = blocks_of(job); block--;) {
     for (int thread = kThreads; thread--;) AMP_FP8_INSTANCE(cast_tile, job)(job, block, thread);
   }
 
   const float top = e5m2 ? 57344 : 448;
   bool right = state.inverse == largest / top;
+  right &= state.now.print == survey_packs(job, 0, 1, packs_of(job)).print;
   for (int64_t i = 0; i < padded * cols; ++i) {
     const uint8_t code = i < count ? nearest_code(values[i] * (top / largest), e5m2) : 0;
     right &= job.turned[i % cols * padded + i / cols] == code;

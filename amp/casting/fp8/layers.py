@@ -35,9 +35,8 @@ class Forward:
         module, self.shape, self.least_tokens, self.emulates = state
         self.module = weakref.ref(module)
         self.listeners: OrderedDict[int, linear.Listener] = OrderedDict()
-        self._memo = fp8_memos.Memo()
+        self._memo = fp8_memos.WeightMemo()
         self._native_on: torch.device | None = None  # where the last call found our kernels
-        self._version, self._uses, self._was_reused = -1, 0, False
         _living.add(self)
 
     def __call__(self, input: Tensor) -> Tensor:
@@ -51,8 +50,8 @@ class Forward:
             return F.linear(input, weight, bias)
         gathered, eager = gathers_weights(module), None
         if not compiles:
-            keeps = module.training and not gathered and self._is_reused(weight)
-            eager = linear.Eager(self._memo if self._native_on else None, keeps, self.listeners)
+            trains = module.training and not gathered and _is_in_a_pass(weight)
+            eager = linear.Eager(self._memo if self._native_on else None, trains, self.listeners)
         return linear.linear(input, weight, bias, dtype, gathered, eager)
 
     def _can_take(self, x: Tensor, weight: Tensor, compiles: bool) -> bool:
@@ -66,7 +65,7 @@ class Forward:
             )
         if weight.shape != self.shape:
             return devices.stays_in_half("a weight has changed its shape; call initialize again")
-        if torch.compiler.is_exporting() or not (compiles or internals.has_values(x)):
+        if _is_exporting() if compiles else not internals.has_values(x):
             return devices.stays_in_half("an input is not dense, or is traced, mapped or exported")
         if type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or x.is_nested:
             return devices.stays_in_half("an operand is nested, or of a tensor subclass")
@@ -81,20 +80,6 @@ class Forward:
         if self._native_on is None and self.least_tokens > 1:
             return devices.stays_in_half("without amp's native kernels, eager fp8 is the slower")
         return True
-
-    def _is_reused(self, weight: Tensor) -> bool:
-        """Whether this step, or the one before, has had several forwards that train the weight.
-
-        Only then is its cast worth the memory. A checkpoint's second run, which is there to save
-        memory, does not count.
-        """
-        trains = type(weight) is nn.Parameter and weight.requires_grad and torch.is_grad_enabled()
-        if not trains or internals.in_backward() or weight.is_inference():
-            return False
-        if (version := internals.version(weight)) != self._version:
-            self._version, self._uses, self._was_reused = version, 0, self._uses > 1
-        self._uses += 1
-        return self._was_reused or self._uses > 1
 
     def retire(self) -> None:
         """Another library may have wrapped it, and would go on calling it."""
@@ -111,6 +96,17 @@ _living: weakref.WeakSet[Forward] = weakref.WeakSet()
 def forwards_of(modules: Iterable[nn.Module | None]) -> dict[nn.Module, Forward]:
     found = {forward.module(): forward for forward in _living}
     return {m: found[m] for m in modules if m is not None and m in found}
+
+
+@internals.run_while_tracing  # traced by torch 2.11, it is true under torch.compile too
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def _is_in_a_pass(weight: Tensor) -> bool:
+    """A checkpoint's second run does not count: it is there to save memory."""
+    trains = type(weight) is nn.Parameter and weight.requires_grad and torch.is_grad_enabled()
+    return trains and not (internals.in_backward() or weight.is_inference())
 
 
 def _half_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:

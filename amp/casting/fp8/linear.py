@@ -21,8 +21,8 @@ Listener = Callable[[str, Tensor, Tensor], None]
 class Eager(NamedTuple):
     """What a call has only outside compiled code."""
 
-    weight: fp8_memos.Memo | None  # None without the native kernels
-    keeps_weight: bool
+    weight: fp8_memos.WeightMemo | None  # None without the native kernels
+    trains: bool
     listeners: dict[int, Listener]
 
     def show(self, role: str, operand: Tensor, cast: Cast) -> None:
@@ -79,8 +79,9 @@ class _Linear(torch.autograd.Function):
             )
         x_turned, x_inverse, w_turned, w_inverse = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        is_native = ctx.eager is not None and ctx.eager.weight is not None and _is_plain(grad)
-        cast = fp8_casts.natively if is_native else in_torch
+        cast = in_torch
+        if ctx.eager is not None and ctx.eager.weight is not None and _is_plain(grad):
+            cast, ctx.eager.weight.has_had_backward = fp8_casts.natively, True
         dx = dw = db = None
         if for_x or for_weight:
             g8 = cast(grad, E5M2, for_x, for_weight)
@@ -110,8 +111,8 @@ def _operands(
         return in_torch(x, E4M3, True, turns_x), in_torch(weight, E4M3, True, turns_weight)
     # A selective checkpoint counts the ops that it sees, and its second run may find other casts.
     with unseen_by_modes():
-        x8 = fp8_memos.latest_input.cast(x, turns_x, keep=True)
-        return x8, eager.weight.cast(weight, turns_weight, eager.keeps_weight)
+        x8 = fp8_memos.latest_input.cast(x, turns_x)
+        return x8, eager.weight.cast(weight, turns_weight, eager.trains)
 
 
 def _output(x: Tensor, x8: Cast, w8: Cast, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -8,6 +8,7 @@ from torch import nn
 
 from amp.casting.selectors import named_modules
 
+_UP_TO_BLOCK = re.compile(r".*\b\d+\.")
 _EMBEDDING = re.compile(r"embed")
 _HEAD = re.compile(r"(^|[._])(head|classifier|score|logits)(\.|$)")
 # Blocks have layers of these names too.
@@ -30,7 +31,8 @@ def roles(model: nn.Module) -> dict[nn.Module, str]:
             heads.add(last)
 
     found: dict[nn.Module, str] = {}
-    for name, layer in layers:
+    for path, layer in layers:
+        name = _UP_TO_BLOCK.sub("", path)  # a wrapper may call the whole model its classifier
         is_narrow = layer.out_features < layer.in_features
         if layer in heads or _HEAD.search(name) or not tied.isdisjoint(map(id, layer.parameters())):
             found[layer] = "a head"

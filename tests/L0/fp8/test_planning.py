@@ -110,10 +110,12 @@ def test_the_last_layer_is_a_head_only_where_something_says_so():
         def get_output_embeddings(self):
             return self.right
 
+    inner = [f"classifier.0.{name}" for name in ("left", "right", "down")]
     for model, names in [
         (nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Softmax(-1)), ["0"]),
         (named(body=nn.Linear(16, 16), output=nn.Linear(16, 16)), ["body"]),
         (nn.Sequential(Gated()), ["0.left", "0.right", "0.down"]),
+        (named(classifier=nn.Sequential(Gated()), score=nn.Linear(16, 16)), inner),
         (Declaring(), ["left", "down"]),
         (nn.Linear(16, 16), [""]),
     ]:

@@ -94,7 +94,7 @@ def test_reset_and_an_inputs_death_drop_what_is_kept(device, casts):
     del x
     assert casts.alive() == []
     for _ in range(2):
-        model(torch.randn(5, 32, device=device))
+        gradients(model, torch.randn(5, 32, device=device))
     assert casts.alive()
     amp.reset()
     assert casts.alive() == []
@@ -111,6 +111,27 @@ def test_any_write_to_a_kept_weight_is_seen(device, level, write):
         assert_identical(after := gradients(model, x), without_reuse(model, x))
         assert not torch.equal(after[0], before[0])
         before = after
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("pack", [lambda t: t, torch.Tensor.detach])
+def test_a_teachers_weights_between_forward_and_backward_leave_no_trace(device, mode, pack):
+    model, _ = trainer(device)
+    x = torch.randn(5, 32, device=device, requires_grad=True)
+    want = [gradients(model, x) for _ in range(3)][-1][1][0]
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+        output = model(x)
+    through_data(model.left.weight)
+    with mode():
+        model(x)
+    through_data(model.left.weight)
+    assert_identical(torch.autograd.grad(output.square().sum(), x)[0], want)
+
+
+def test_a_weight_that_one_pass_uses_twice_is_not_kept(device, casts):
+    model, _ = trainer(device)
+    gradients(nn.Sequential(model, model), torch.randn(5, 32, device=device))
+    assert casts.alive() == []
 
 
 @pytest.mark.parametrize("write", WRITES)
@@ -143,7 +164,7 @@ def test_a_shared_input_gets_its_transpose_when_a_later_layer_needs_it(device):
 def test_an_interrupt_anywhere_leaves_nothing_stale():
     model = start(nn.Linear(16, 16), None, "O2")
     x, line = torch.randn(3, 16).bfloat16(), 0
-    model(x), model(x)
+    gradients(model, x), gradients(model, x)
     while interrupted(lambda: (through_data(model.weight), model.forward(x)), line := line + 1):
         through_data(model.weight)
         with backends.forced("torch"):
