@@ -21,15 +21,19 @@ from amp.torch_internals.tensors import have_aliases
 Entry = tuple[tuple[Any, ...], Cast]  # a stamp, and the cast
 
 
-class _Memo:
-    _entry: Entry | None = None
+_kept: dict[int, Entry] = {}  # by the id of its memo
 
+# For the end of a step, which it costs no Python.
+drop_all = _kept.clear
+
+
+class _Memo:
     def drop(self, _: object = None) -> None:
-        self._entry = None
+        _kept.pop(id(self), None)
 
     def _take(self, x: Tensor, turned: bool) -> Entry:
         # Taken out, so that neither another thread nor an interrupt finds it half written.
-        entry, self._entry = self._entry, None
+        entry = _kept.pop(id(self), None)
         writes = None if x.is_inference() else version(x)
         stream = raw_stream(x.get_device()) if x.is_cuda else None
         stamp = id(x), writes, x.data_ptr(), x.shape, x.dtype, stream, turned
@@ -48,44 +52,45 @@ def _is_captured(x: Tensor) -> bool:
 class InputMemo(_Memo):
     """Layers that read one input save one transpose, as in torch they save one tensor."""
 
-    _source: weakref.ref[Tensor] | None = None
-
     def cast(self, x: Tensor, turned: bool) -> Cast:
         if _is_captured(x):
             return fp8_casts.natively(x, E4M3, True, turned)
         entry = self._take(x, turned)
-        self._source, self._entry = weakref.ref(x, self.drop), entry
+        self._source, _kept[id(self)] = weakref.ref(x, self.drop), entry
         return entry[1]
 
     def drop(self, _: object = None) -> None:
-        self._source = self._entry = None
+        super().drop()
+        vars(self).clear()  # torch.utils.swap_tensors refuses a tensor with a weak reference
 
 
 class WeightMemo(_Memo):
     """It keeps a cast only under accumulation, where that is worth its memory."""
 
-    _version = -1
+    _writes = -1
     # Whether a forward has followed a backward, in this step and in the one before.
     _accumulates = _accumulated = False
     has_had_backward = False
 
+    def __init__(self) -> None:
+        weakref.finalize(self, _kept.pop, id(self), None)
+
     def cast(self, weight: Tensor, turned: bool, trains: bool) -> Cast:
         keeps = trains and self._expects_another_pass(weight)
-        if not (keeps or self._entry) or _is_captured(weight):
+        before = _kept.get(id(self))
+        if not (keeps or before) or _is_captured(weight):
             return fp8_casts.natively(weight, E4M3, True, turned)
-        before = self._entry
         if before and before[1].turned is not None and have_aliases([before[1].turned]):
             self.drop()  # A backward has yet to read it, so it must not follow a later write.
         entry = self._take(weight, turned)
         if keeps or entry is before:
-            _holding.add(self)
-            self._entry = entry
+            _kept[id(self)] = entry
         cast = entry[1]  # Each caller gets an alias, which shows for as long as autograd holds it.
         return cast if cast.turned is None else cast._replace(turned=cast.turned.detach())
 
     def _expects_another_pass(self, weight: Tensor) -> bool:
-        if (now := version(weight)) != self._version:
-            self._version, self._accumulated = now, self._accumulates
+        if (now := version(weight)) != self._writes:
+            self._writes, self._accumulated = now, self._accumulates
             self.has_had_backward = False
         self._accumulates = self.has_had_backward
         return self._accumulates or self._accumulated
@@ -93,11 +98,3 @@ class WeightMemo(_Memo):
 
 # The latest input of any layer, for the next one that reads it.
 latest_input = InputMemo()
-_holding: weakref.WeakSet[WeightMemo] = weakref.WeakSet()
-
-
-def drop_all() -> None:
-    """When a step ends."""
-    latest_input.drop()
-    while _holding:
-        _holding.pop().drop()
