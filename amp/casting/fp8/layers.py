@@ -1,0 +1,130 @@
+"""The forward that a linear layer gets in the place of its class's. It decides for each call."""
+
+import math
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from amp import kernels
+from amp.casting import auto, flags, hooks
+from amp.casting.fp8 import devices, linear
+from amp.casting.operands import CASTABLE, Args
+from amp.casting.settings import HALF_DTYPES, settings
+from amp.kernels import fp8_memos
+from amp.kernels.extensions import PLAIN_TYPES
+from amp.torch_internals import casting as internals
+from amp.torch_internals.fp8 import gathers_weights
+
+
+class Forward:
+    """It does not keep its module alive, and a copy of the module gets one of its own."""
+
+    def __init__(self, module: nn.Linear, least_tokens: float, emulates: bool) -> None:
+        shape = module.out_features, module.in_features
+        self.__setstate__((module, shape, least_tokens, emulates))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.module(), self.shape, self.least_tokens, self.emulates
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        module, self.shape, self.least_tokens, self.emulates = state
+        self.module = weakref.ref(module)
+        self.listeners: OrderedDict[int, linear.Listener] = OrderedDict()
+        self._memo = fp8_memos.WeightMemo()
+        self._native_on: torch.device | None = None  # where the last call found our kernels
+        _living.add(self)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        module: Any = self.module()
+        weight, bias, width = module.weight, module.bias, self.shape[1]
+        # What has the wrong width gets torch's error.
+        is_large = input.numel() >= self.least_tokens * width and input.size(-1) == width
+        dtype = _half_dtype(input, weight) if is_large else None
+        compiles = torch.compiler.is_dynamo_compiling()
+        if dtype is None or not self._can_take(input, weight, compiles):
+            return F.linear(input, weight, bias)
+        gathered, eager = gathers_weights(module), None
+        if not compiles:
+            trains = module.training and not gathered and _is_in_a_pass(weight)
+            eager = linear.Eager(self._memo if self._native_on else None, trains, self.listeners)
+        return linear.linear(input, weight, bias, dtype, gathered, eager)
+
+    def _can_take(self, x: Tensor, weight: Tensor, compiles: bool) -> bool:
+        device = x.device
+        if (compiles or device != self._native_on) and not self._runs_on(device, compiles):
+            return False
+        if device != weight.device:
+            raise RuntimeError(
+                f"An fp8 layer on {weight.device} got an input on {device}. If that is the work of "
+                "nn.DataParallel, use DistributedDataParallel."
+            )
+        if weight.shape != self.shape:
+            return devices.stays_in_half("a weight has changed its shape; call initialize again")
+        if _is_exporting() if compiles else not internals.has_values(x):
+            return devices.stays_in_half("an input is not dense, or is traced, mapped or exported")
+        if type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or x.is_nested:
+            return devices.stays_in_half("an operand is nested, or of a tensor subclass")
+        return True
+
+    def _runs_on(self, device: torch.device, compiles: bool) -> bool:
+        if not (self.emulates or devices.serves(device)):
+            return False
+        if compiles:
+            return True
+        self._native_on = None if kernels.backend(device) == "torch" else device
+        if self._native_on is None and self.least_tokens > 1:
+            return devices.stays_in_half("without amp's native kernels, eager fp8 is the slower")
+        return True
+
+    def retire(self) -> None:
+        """Another library may have wrapped it, and would go on calling it."""
+        self.least_tokens = math.inf
+        self._memo.drop()
+        _living.discard(self)
+        if (own := vars(self.module())).get("forward") is self:
+            del own["forward"]
+
+
+_living: weakref.WeakSet[Forward] = weakref.WeakSet()
+
+
+def forwards_of(modules: Iterable[nn.Module | None]) -> dict[nn.Module, Forward]:
+    found = {forward.module(): forward for forward in _living}
+    return {m: found[m] for m in modules if m is not None and m in found}
+
+
+@internals.run_while_tracing  # traced by torch 2.11, it is true under torch.compile too
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def _is_in_a_pass(weight: Tensor) -> bool:
+    """A checkpoint's second run does not count: it is there to save memory."""
+    trains = type(weight) is nn.Parameter and weight.requires_grad and torch.is_grad_enabled()
+    return trains and not (internals.in_backward() or weight.is_inference())
+
+
+def _half_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
+    """The dtype in which torch's linear would run here and now, if that is a half one."""
+    if x.dtype not in CASTABLE or weight.dtype not in CASTABLE:
+        return None
+    listed = flags.list_dtype(x) if settings.list_devices else None
+    if listed is not None:
+        return listed if listed in HALF_DTYPES else None
+    if (half := auto.half_for(x)) is not None or auto.is_inside():
+        return half
+    return weight.dtype if weight.dtype in HALF_DTYPES else None
+
+
+class DropInput(hooks.Hooks):
+    """On the model: once its forward has ended, no layer is left to share an input."""
+
+    @internals.never_compile_alone
+    def after(self, module: nn.Module, args: Args, output: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            fp8_memos.latest_input.drop()
