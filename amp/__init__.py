@@ -15,6 +15,7 @@ from amp.casting import (
     register_half_function,
     register_promote_function,
 )
+from amp.casting.fp8.planning import Fp8
 from amp.compat.apex import lists, scaler
 from amp.compat.apex.handle import init
 from amp.compat.colossal import convert_to_naive_amp
@@ -48,6 +49,7 @@ __all__ = [
     "EMA",
     "DynamicScale",
     "FP16_Optimizer",
+    "Fp8",
     "LossScaler",
     "_amp_state",
     "clip_grad_norm_",

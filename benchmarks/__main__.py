@@ -11,6 +11,7 @@ import amp
 from benchmarks import (
     architectures,
     auto,
+    fp8,
     models,
     recipes,
     reference,
@@ -22,20 +23,10 @@ from benchmarks import (
     wrappers,
 )
 
+_OF_STEPS = tail, whole_step, auto, recipes, reference, models, wrappers
+_OF_FEATURES = trainer, train_step, fp8
 SUITES = {
-    suite.__name__: suite
-    for module in (
-        tail,
-        whole_step,
-        auto,
-        recipes,
-        reference,
-        models,
-        wrappers,
-        trainer,
-        train_step,
-    )
-    for suite in module.SUITES
+    suite.__name__: suite for module in (*_OF_STEPS, *_OF_FEATURES) for suite in module.SUITES
 }
 
 

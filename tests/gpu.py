@@ -24,7 +24,8 @@ def parts(python: str) -> dict[str, str]:
     workers = workers if importlib.util.find_spec("xdist") else ""
     # torch's allocator would hide an overrun inside its own large blocks.
     sanitize = "PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1"
-    sanitized = f"{pytest} -k cuda-cuda tests/L0/kernels/test_agreement.py"
+    sanitized = f"{pytest} -k 'cuda-cuda or (cuda and the_bits)' tests/L0/kernels/test_agreement.py"
+    sanitized += " tests/L0/fp8/test_casts.py"
     return {
         "build": f"arch=$({arch}) && {build}",
         "self-check": f'{python} -c "{ready}"',

@@ -10,6 +10,7 @@
 - flags: when the O1 lists apply; auto: the same for opt_level="auto"
 - decorators: the lists, for a user's own functions
 - conversion: a model's dtypes and `hooks`, which watch its `inputs`
+- selectors: the modules that an argument names; fp8: linear layers below half
 - graphs: those around a CUDA graph
 - requests: what a pretrained model asks to keep in fp32; vectors: what "auto" keeps unasked
 """

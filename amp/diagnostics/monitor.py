@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from amp.diagnostics import page, text
+from amp.diagnostics import fp8, page, text
 from amp.diagnostics.advice import Recipe
 from amp.diagnostics.recorder import Log, Recorder
 from amp.optim.engine import Engine
@@ -50,6 +50,7 @@ class Monitor:
                 values[f"{series.value}_zeros/{layer.name}"] = spread.zeros
             for layer in sample.stalled:
                 values[f"stalled/{layer.name}"] = sample.stalled_share(layer)
+            values |= fp8.scalars(sample.fp8)
         return {name: float(value) for name, value in values.items() if value is not None}
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from amp.diagnostics import advice, plots, text
+from amp.diagnostics import advice, fp8, plots, text
 from amp.diagnostics.recorder import Log
 
 _HEAD = """<!doctype html>
@@ -71,6 +71,9 @@ def _body(log: Log, recipe: advice.Recipe) -> Iterator[str]:
     yield "<table>" + _row("th", text.HEADINGS)
     yield from (_row("td", text.cells(sample, layer, recipe.half_dtype)) for layer in sample.layers)
     yield "</table>"
+    if log.clean is not None and log.clean.fp8:
+        yield _tag("p", fp8.LEGEND) + "<table>" + _row("th", fp8.HEADINGS)
+        yield "".join(_row("td", row) for row in fp8.rows(log.clean.fp8)) + "</table>"
 
 
 def _row(tag: str, cells: Iterable[str]) -> str:

@@ -126,6 +126,7 @@ class Sample:
     spreads: Mapping[tuple[Layer, Series], Spread]
     # Of the half weights that had a gradient: how many the step left as they were, and all.
     stalled: Mapping[Layer, tuple[int, int]]
+    fp8: Sequence[tuple[Layer, str, float]] = ()  # by operand, the share that underflows
 
     def of(self, layer: Layer) -> tuple[Spread | None, Spread | None]:
         """Its output and that output's gradient; where that was not seen, its weights' gradient."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from amp.diagnostics import advice
+from amp.diagnostics import advice, fp8
 from amp.diagnostics.layers import Layer
 from amp.diagnostics.recorder import Log
 from amp.diagnostics.sample import Sample, Spread
@@ -29,6 +29,8 @@ def report(log: Log, recipe: advice.Recipe) -> str:
     if log.latest is not None:
         named = [finding.layer for finding in found if finding.layer is not None]
         paragraphs.append(_table(log.latest, named, recipe.half_dtype))
+    if log.clean is not None and log.clean.fp8:
+        paragraphs.append(fp8.table(log.clean.fp8, MAX_ROWS))
     return "\n\n".join(paragraphs)
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from amp.casting.containers import FLOAT_DTYPES
+from amp.diagnostics import fp8
 from amp.diagnostics.layers import Layer, Site
 from amp.diagnostics.sample import Event, Place, Sample, Series, Spread, Stage
 from amp.diagnostics.weights import WeightWatch, weights_of
@@ -49,6 +50,8 @@ class Trace:
         self._pass: Callable[[], Pass | None] = lambda: None
         self._was_full = False
 
+        self._fp8 = fp8.Fp8Watch(sites)
+        self._handles += self._fp8.handles
         trained = engine.table.ids
         self._watch = WeightWatch(sites, trained)
         for layer, _, weight in weights_of(sites):
@@ -170,9 +173,11 @@ class Trace:
             _stacked([counts for counts, _ in self._counts.values()], device, torch.int64),
             _stacked(list(stalled.values()), device, torch.int64),
             torch.ones([]) if self._scale is None else self._scale,
+            _stacked(list(self._fp8.counts.values()), device, torch.int64),
         ]
         dtypes = {key: dtype for key, (_, dtype) in self._counts.items()}
-        return PendingSample(tensors, self._places, dtypes, self._measured(), list(stalled))
+        keys = list(stalled), list(self._fp8.counts)
+        return PendingSample(tensors, self._places, dtypes, self._measured(), *keys)
 
     def _measured(self) -> list[Layer]:
         """In the order in which their forwards ended, then those whose forward was not seen."""
@@ -190,16 +195,18 @@ class PendingSample:
     dtypes: dict[tuple[Layer, Series], torch.dtype]
     layers: list[Layer]
     weighted: list[Layer]
+    in_fp8: list[tuple[Layer, str]]
 
     def read(self, step: int, *copies: Tensor) -> tuple[Sample, list[Event]]:
         values: list[Any] = [copy.tolist() for copy in copies]
-        extremes, counts, stalled, scale = values
+        extremes, counts, stalled, scale, underflows = values
         pairs = iter(extremes)
         events = [Event(place, list(islice(pairs, count))) for place, count in self.places]
         rows = zip(self.dtypes.items(), counts, strict=True)
         spreads = {key: Spread(row, dtype) for (key, dtype), row in rows}
         stalls = dict(zip(self.weighted, stalled, strict=True))
-        return Sample(step, scale, self.layers, spreads, stalls), events
+        shares = fp8.shares(self.in_fp8, underflows)
+        return Sample(step, scale, self.layers, spreads, stalls, shares), events
 
 
 def _stacked(rows: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -38,6 +38,7 @@ class Layout:
     device: torch.device
     dtype: torch.dtype
     output_dtype: torch.dtype | None
+    fp8: Any = None  # as `initialize` takes it
     # Level 1.
     bucket_bytes: float | None = None
     find_unused_parameters: bool = True
@@ -328,6 +329,7 @@ def plan_model(module: nn.Module, layout: Layout) -> casting.Conversion:
         output_dtype=layout.output_dtype,
         use_lists=False,
         cast_elsewhere=set(module.parameters()),
+        fp8=layout.fp8,
     )
     for name, param in module.named_parameters():
         _check_param(name, param)

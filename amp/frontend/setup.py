@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from amp import casting, kernels
+from amp.casting.fp8.planning import Fp8
 from amp.diagnostics.overflow import OverflowReporter
 from amp.distributed import ddp
 from amp.distributed.fsdp import Sharding
@@ -63,6 +64,7 @@ def initialize(
     widen_half_compute: bool | Literal["auto"] = "auto",
     cast_model_inputs: bool | None = None,
     update_in_backward: bool = False,
+    fp8: bool | Fp8 = False,
 ) -> Any:
     """Prepare models and optimizers, in place, for mixed precision.
 
@@ -116,6 +118,7 @@ def initialize(
         cast_inputs=policy.cast_model_inputs,
         cast_elsewhere=sharding.params,
         half_dtype=policy.half_dtype,
+        fp8=fp8,
     )
     conversion = sharding.plan(conversion, optimizer_list, policy.step_options, policy.is_auto)
     ddp.check_dtypes_stay(wrappers, conversion.dtypes)
@@ -155,7 +158,7 @@ def initialize(
     _amp_state.early_state, _amp_state.verbosity = None, verbosity
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
     if verbosity and is_rank_zero():
-        print(_summary(policy))
+        print("\n".join(filter(None, (_summary(policy), conversion.fp8.summary))))
     return result
 
 

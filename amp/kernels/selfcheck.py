@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp.kernels import extensions, launch, table
+from amp.kernels import extensions, fp8_casts, launch, table
 from amp.kernels.formats import HISTOGRAM_BINS
 
 _AVERAGING = (0.01, 0.1, 1.0, 1.0, True, 0.9, 0.99, 1e-3, True, True, 0.0)
@@ -61,6 +61,8 @@ def verify(device: torch.device) -> None:
             for name, got in _results(op, device, fastest, with_sums).items():
                 if not _close(got.cpu(), expected[name]):
                     raise RuntimeError(f"{op.name} gave a wrong `{name}` on the {fastest} back end")
+        if fastest != "torch":
+            fp8_casts.verify(device)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
+from amp.kernels import fp8_memos
 from amp.kernels.apply import present
 from amp.optim import checkpoint, fallback, masters, plain_backward, state
 from amp.optim.apex_stash import ApexNames
@@ -507,6 +508,7 @@ class Engine(ApexNames):
 
     def _finish(self) -> None:
         record, self._limit = self.last, None
+        fp8_memos.drop_all()
         for guard in self.guards if record.contents.skips else ():
             guard.after_step(record.is_known_clean)
         try:

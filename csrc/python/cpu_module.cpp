@@ -1,4 +1,5 @@
 #include "../cpu/backend.h"
+#include "fp8.h"
 #include "plan.h"
 #include "rows.h"
 
@@ -43,6 +44,7 @@ PYBIND11_MODULE(_cpu, module) {
     return true;
   });
   bind_rows(module);
+  fp8::bind(module, Device::kCpu, fp8::cast_on_cpu);
 }
 
 }  // namespace amp

@@ -1,4 +1,5 @@
 #include "../cuda/backend.h"
+#include "fp8.h"
 #include "plan.h"
 
 namespace amp {
@@ -23,6 +24,7 @@ PYBIND11_MODULE(_cuda, module) {
         run_on_cuda(plan.op, launch, plan.rows.data(), plan.rows.size(),
                     reinterpret_cast<Partial*>(space), plan.device.index, stream);
       });
+  fp8::bind(module, Device::kCuda, fp8::cast_on_cuda);
 }
 
 }  // namespace amp

@@ -37,6 +37,7 @@ LEVELS_1_AND_2 = (
     "cpu_offload",
     "dp_parallel_mode",
     "find_unused_parameters",
+    "fp8",
     "mp_parallel_mode",
     "overlap_communication",
     "partition_grad",
@@ -45,6 +46,7 @@ LEVELS_1_AND_2 = (
 _SHARDED = (
     "compute_dtype",
     "fp32_reduce_scatter",
+    "fp8",
     "gradient_predivide_factor",
     "offload_config",
     "process_group",
@@ -172,6 +174,7 @@ def read_levels_1_and_2(keys: Keys, model: nn.Module, level: int) -> tuple[Layou
         device=_device(model, group),
         dtype=dtype,
         output_dtype=torch.float32,
+        fp8=keys.take("fp8"),
         reduce_dtype=keys.dtype("communication_dtype", dtype),
         offload=keys.flag("cpu_offload"),
     )
@@ -247,6 +250,7 @@ def _read_sharded(keys: Keys, model: nn.Module, dtype: torch.dtype, caller: str)
         device=_device(model, group) if device is None else torch.device(device),
         dtype=dtype,
         output_dtype=None,
+        fp8=keys.take("fp8"),
         reduce_dtype=torch.float32 if keys.flag("fp32_reduce_scatter") else dtype,
         offload=offload is not None,
     )

@@ -37,6 +37,8 @@ class ModelPlan:
     def build(self, kind: type[_Wrapper]) -> _Wrapper:
         wrapper = kind.__new__(kind)
         ZeroWrapper.__init__(wrapper, self)
+        if self.conversion.fp8.summary and not self.layout.group.rank():
+            print(self.conversion.fp8.summary)
         return wrapper
 
 
