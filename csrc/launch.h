@@ -16,6 +16,14 @@
 #define AMP_INLINE inline __attribute__((always_inline))
 #endif
 
+#ifdef _MSC_VER
+#define AMP_NO_INLINE __declspec(noinline)
+#define AMP_LAMBDA
+#else
+#define AMP_NO_INLINE __attribute__((noinline))
+#define AMP_LAMBDA __attribute__((always_inline))
+#endif
+
 #ifdef __CUDA_ARCH__
 #define AMP_UNROLL _Pragma("unroll")
 #define AMP_NO_UNROLL _Pragma("unroll 1")
@@ -27,15 +35,18 @@
 namespace amp {
 
 enum class DType : uint8_t {
-  kAbsent, kFloat32, kFloat16, kBFloat16, kInt16, kInt32, kInt64, kOther
+  kAbsent, kFloat32, kFloat16, kBFloat16, kInt16, kInt32, kInt64, kUInt8, kOther
 };
 
-constexpr int kMaxColumns = 7;
+constexpr int kMaxColumns = 8;
 constexpr int kMaxNumbers = 11;
 constexpr int kHistogramBins = 257;
 
 // Sums are formed per chunk and then added in order, so no thread count can change them.
 constexpr int64_t kChunk = 16384;
+
+// So many neighbours among 8-bit codes share a scale.
+constexpr int kGroup = 32;
 
 // The i-th tensor of every list. Dense columns hold `size` elements in the same memory order.
 struct Row {
@@ -47,6 +58,8 @@ struct Row {
 
   AMP_INLINE bool has(int column) const { return dtype[column] != DType::kAbsent; }
   AMP_INLINE int64_t chunks() const { return (size + kChunk - 1) / kChunk; }
+  AMP_INLINE int64_t groups() const { return (size + kGroup - 1) / kGroup; }
+  AMP_INLINE uint8_t* bytes(int column) const { return static_cast<uint8_t*>(data[column]); }
   template <class T>
   AMP_INLINE T& scalar(int column) const {
     return *static_cast<T*>(data[column]);
@@ -62,6 +75,7 @@ struct Launch {
   const double* sum_sq;         // the squared global norm of the gradients
   const float* lr;              // replaces the learning rate among the numbers
   const int64_t* rounding;      // {seed, step}: round half results stochastically
+  const int64_t* state_rounding;  // the same, but not for weights
   const double* stats;          // [rows, 2], the `sums` of an earlier pass
   double* sums;                 // [rows, 2], written
   double* total;                // the first sum of every row is added to it
@@ -92,6 +106,13 @@ struct Signature {
   bool advances = false;   // has work to do once per row, before the elements
   bool counts = false;     // fills the histogram
   DType integer = DType::kInt32;
+  int coded = 0;  // so many last dense columns are 8-bit codes, and as many after them their scales
+
+  constexpr bool holds_codes(int column) const { return dense - coded <= column && column < dense; }
+  constexpr bool holds_scales(int column) const { return holds_codes(column - coded); }
+  int64_t size_of(int column, const Row& row) const {
+    return column < dense ? row.size : holds_scales(column) ? row.groups() : 1;
+  }
 };
 
 AMP_INLINE Partial merged(Partial a, Partial b, bool second_is_max) {
@@ -101,6 +122,7 @@ AMP_INLINE Partial merged(Partial a, Partial b, bool second_is_max) {
 
 AMP_INLINE constexpr int bytes_of(DType dtype) {
   if (dtype == DType::kInt64) return 8;
+  if (dtype == DType::kUInt8) return 1;
   return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 2;
 }
 
@@ -114,6 +136,8 @@ AMP_INLINE constexpr int bytes_of(DType dtype) {
   X(average, Average)            \
   X(adam, Adam)                  \
   X(sgd, Sgd)                    \
+  X(adam_coded, AdamCoded)       \
+  X(sgd_coded, SgdCoded)         \
   X(adagrad, Adagrad)            \
   X(lamb_moments, LambMoments)   \
   X(lamb_apply, LambApply)       \

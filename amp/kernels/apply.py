@@ -66,7 +66,8 @@ def multi_tensor_apply(
     validation.check_numbers(op, numbers, keys, len(first))
     validation.check_shared(op, given, len(first))
     launch = Launcher(local(first[0]).device)
-    launch(op, list(lists), numbers, keys if "rounding" in given else None, **given)
+    has_noise = "rounding" in given or "state_rounding" in given
+    launch(op, list(lists), numbers, keys if has_noise else None, **given)
     written = chain.from_iterable(lists[column] or () for column in op.written)
     increment_version(present([*written, *map(given.get, OUTPUTS)]))
 

@@ -12,7 +12,7 @@ from amp.kernels.host import unless_nan
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 HISTOGRAM_BINS = 257
 
-_GOLDEN = 0x9E3779B9
+GOLDEN = 0x9E3779B9 - 2**32  # as an int32
 
 
 def sum_dtype(device: torch.device) -> torch.dtype:
@@ -93,7 +93,7 @@ class Stream(NamedTuple):
         return Stream(zero, zero).absorb(seed).absorb(seed >> 32).absorb(step).absorb(keys)
 
     def absorb(self, word: Tensor) -> Stream:
-        offset = _scramble(self.offset + word.int() + _signed(_GOLDEN))
+        offset = _scramble(self.offset + word.int() + GOLDEN)
         return Stream(offset, _scramble(self.mask ^ offset))
 
 
@@ -101,9 +101,13 @@ class Noise:
     """Four independent 16-bit slices for each element, given its number within its row."""
 
     def __init__(self, index: Tensor, stream: Stream) -> None:
-        counter = (index.int() * _signed(_GOLDEN)).add_(stream.offset)
+        counter = (index.int() * GOLDEN).add_(stream.offset)
         self._mask = stream.mask
         self._words = [_scramble(counter.bitwise_xor_(stream.mask))]
+
+    @property
+    def word(self) -> Tensor:
+        return self._words[0]
 
     def slice(self, which: int) -> Tensor:
         if which >= 2 and len(self._words) == 1:

@@ -9,13 +9,15 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, repeat
-from operator import attrgetter, eq, is_not, not_
+from operator import add, attrgetter, eq, floordiv, is_not, not_
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from amp.kernels.codes import GROUP
 from amp.kernels.extensions import PLAIN_TYPES
+from amp.kernels.op import Op
 
 _KIND = attrgetter("dtype", "device", "layout")
 _SHAPE = attrgetter("shape")
@@ -54,8 +56,8 @@ class Group:
             yield Group([row], [column and [column[place]] for column in self.columns], False)
 
 
-def group_rows(lists: Sequence[Any], rows: Sequence[int], dense: int) -> list[Group]:
-    """In order of their first rows. Columns from `dense` on hold one number per row."""
+def group_rows(lists: Sequence[Any], rows: Sequence[int], op: Op) -> list[Group]:
+    """In order of their first rows."""
     if not rows:
         return []
     whole = Group(list(rows), [column and list(map(column.__getitem__, rows)) for column in lists])
@@ -63,27 +65,34 @@ def group_rows(lists: Sequence[Any], rows: Sequence[int], dense: int) -> list[Gr
     for group in whole.split(whole.read(type)):
         group.columns = [None if c is None or c[0] is None else c for c in group.columns]
         plain = all(type(column[0]) in PLAIN_TYPES for column in group.columns if column)
-        if plain and dense and group.columns[0]:
+        if plain and op.dense and group.columns[0]:
             for alike in group.split(group.read(_KIND)):
-                groups += _by_layout(alike, dense)
+                groups += _by_layout(alike, op)
         else:
             groups += group.odd_rows()
     return sorted(groups, key=lambda group: group.rows[0])
 
 
-def _by_layout(group: Group, dense: int) -> Iterator[Group]:
+def _by_layout(group: Group, op: Op) -> Iterator[Group]:
+    dense, scales = op.dense, slice(op.dense, op.dense + op.coded)
     first = [column[0] for column in group.columns if column]
     if any(tensor.layout != torch.strided or tensor.is_complex() for tensor in first):
         yield from group.odd_rows()
         return
     shapes = group.read(_SHAPE, slice(dense))
     sound = [list(map(eq, shapes[0], others)) for others in shapes[1:]]
-    sound += [list(map(eq, n, repeat(1))) for n in group.read(Tensor.numel, slice(dense, None))]
+    numbers = group.read(Tensor.numel, slice(scales.stop, None))
+    sound += [list(map(eq, sizes, repeat(1))) for sizes in numbers]
+    if op.coded:
+        filled = map(add, map(Tensor.numel, group.columns[0]), repeat(GROUP - 1))
+        wanted = list(zip(map(floordiv, filled, repeat(GROUP))))
+        sound += [list(map(eq, wanted, found)) for found in group.read(_SHAPE, scales)]
+        sound += group.read(Tensor.is_contiguous, scales)
     sound += [list(map(not_, negated)) for negated in group.read(Tensor.is_neg)]
     contiguous = _all_of(group.read(Tensor.is_contiguous, slice(dense)))
     if not all(contiguous):
         strides = group.read(Tensor.stride, slice(dense))
-        orders = [list(map(_memory_order, *pair)) for pair in zip(shapes, strides, strict=True)]
+        orders = [list(map(memory_order_of, *pair)) for pair in zip(shapes, strides, strict=True)]
         sound.append(list(map(is_not, orders[0], repeat(None))))
         sound += [list(map(eq, orders[0], others)) for others in orders[1:]]
 
@@ -101,7 +110,7 @@ def _all_of(facts: list[list[bool]]) -> list[bool]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
+def memory_order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
     """The dimensions that matter, innermost first. None if there are gaps or repeats."""
     if 0 in shape:
         return ()

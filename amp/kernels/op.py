@@ -13,9 +13,16 @@ class Op:
     columns: tuple[str, ...]
     written: tuple[int, ...]
     optional: frozenset[int]
-    dense: int  # columns from here on hold one number per row
+    dense: int  # columns from here on hold one number per row, or scales
     numbers: tuple[str, ...]
     needs: tuple[str, ...]  # shared tensors that it cannot do without
+    coded: int  # so many last dense columns are 8-bit codes, and as many after them their scales
+
+    def holds_codes(self, column: int) -> bool:
+        return self.dense - self.coded <= column < self.dense
+
+    def holds_scales(self, column: int) -> bool:
+        return self.holds_codes(column - self.coded)
 
 
 def describe(function: Callable[..., None], columns: str, numbers: str = "", needs: str = "") -> Op:
@@ -30,4 +37,5 @@ def describe(function: Callable[..., None], columns: str, numbers: str = "", nee
         dense=len(columns.partition("|")[0].split()),
         numbers=tuple(numbers.split()),
         needs=tuple(needs.split()),
+        coded=columns.count("_codes"),
     )

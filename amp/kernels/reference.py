@@ -55,7 +55,7 @@ def _run(op: Op, groups: Sequence[Group], numbers: Any, keys: Any, shared: Any) 
     numbers = [_number(number) for number in numbers]
     for group in groups:
         for rows in by_size(group) if op.reference in _BUNDLED else [group]:
-            batch = Batch(rows, op.dense, keys, shared, skipped)
+            batch = Batch(rows, op, keys, shared, skipped)
             for subject in [batch] if op.reference in _BUNDLED else batch.whole_rows():
                 op.reference(subject, *numbers)
             batch.report()

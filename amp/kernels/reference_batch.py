@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from amp.kernels import formats, host
+from amp.kernels.codes import GROUP
 from amp.kernels.groups import Group
+from amp.kernels.op import Op
 from amp.kernels.reference_parts import Bundle, Row, gather, pieces
 from amp.torch_internals.tensors import copy_each
 
@@ -34,16 +36,16 @@ class Batch:
     def __init__(
         self,
         group: Group,
-        dense: int,
+        op: Op,
         keys: Sequence[int] | None,
         shared: Mapping[str, Tensor],
         skipped: Tensor | None,
     ) -> None:
         self.rows, self.columns, self.regular = group.rows, group.columns, group.regular
-        self.dense, self.shared, self.skipped = dense, shared, skipped
+        self.op, self.dense, self.shared, self.skipped = op, op.dense, shared, skipped
         self.device = self.columns[0][0].device
         self.wide = formats.sum_dtype(self.device)
-        double = any(column[0].dtype in _DOUBLES for column in self.columns[:dense] if column)
+        double = any(column[0].dtype in _DOUBLES for column in self.columns[: op.dense] if column)
         self.dtype = torch.float64 if double else torch.float32  # of the arithmetic on elements
         self._contiguous, self._keys = group.contiguous, keys
         self._sums: Tensor | None = None
@@ -107,11 +109,16 @@ class Batch:
             return slice(first, first + count)
         return host.integers(self.rows, self.device)
 
+    def has_noise(self, which: int) -> bool:
+        """Whether that slice is in use. The first is the weight's."""
+        return "rounding" in self.shared or (which != 0 and "state_rounding" in self.shared)
+
     @cached_property
     def open_streams(self) -> formats.Stream:
         keys = self.rows if self._keys is None else map(self._keys.__getitem__, self.rows)
         words = list(map(and_, map(int, keys), repeat(0xFFFFFFFF)))
-        return formats.Stream.of(self.shared["rounding"], host.integers(words, self.device))
+        rounding = self.shared["rounding" if self.has_noise(0) else "state_rounding"]
+        return formats.Stream.of(rounding, host.integers(words, self.device))
 
     @cached_property
     def streams(self) -> formats.Stream:
@@ -167,17 +174,19 @@ class Batch:
             return
         if not self._contiguous:
             columns = [c and list(map(_in_memory_order, c, zip(sizes))) for c in columns]
-        first = 0
+        first, scales = 0, self.columns[self.dense : self.dense + self.op.coded]
         while first < len(sizes):
             last = bisect_right(ends, ends[first] + limit) - 1
             if last > first + 1:
                 places = slice(first, last)
-                yield Bundle(self, places, [c and c[places] for c in columns], sizes[places])
+                own = [c and c[places] for c in (*columns, *scales)]
+                yield Bundle(self, places, own, sizes[places])
             else:
                 last = first + 1
                 flat = [c and c[first].view(-1) for c in columns]
                 for begin in range(0, sizes[first], limit):
                     tensors = [None if t is None else t[begin : begin + limit] for t in flat]
+                    tensors += [c[first][begin // GROUP : (begin + limit) // GROUP] for c in scales]
                     yield Row(self, first, tensors, begin)
             first = last
 

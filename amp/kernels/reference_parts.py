@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from amp.kernels import formats, host
+from amp.kernels import codes, formats, host
 from amp.kernels.formats import HALF_DTYPES
 from amp.torch_internals import lists
 from amp.torch_internals.tensors import copy_each
 
 if TYPE_CHECKING:
     from amp.kernels.reference_batch import Batch
+
+_FIRST_MOMENT = 3  # its column
 
 
 def gather(tensors: list[Tensor]) -> Tensor:
@@ -71,6 +73,8 @@ class Row:
         return self.tensors[column] is not None
 
     def load(self, column: int) -> Tensor:
+        if self.batch.op.holds_codes(column):
+            return self._widened(column, self._decoded(column))
         return self._widened(column, self._stored(column))
 
     def room(self, column: int) -> Tensor | None:
@@ -80,22 +84,51 @@ class Row:
         return target if direct else None
 
     def store(self, column: int, value: Tensor, noise_slice: int | None = None) -> Tensor:
-        """Write unless the launch is skipped, and return what a load will give."""
+        """Write unless the launch is skipped, and return what a load will give.
+
+        Of codes it returns `value` itself: the kernels round those only after the update.
+        """
+        if self.batch.op.holds_codes(column):
+            self._encode(column, value)
+            return value
         value = self._prepared(column, value, noise_slice).to(self._dtype(column))
         self._assign(column, value)
         return self._widened(column, value)
 
     def write(self, column: int, value: Tensor, noise_slice: int | None = None) -> None:
         """As `store`, with two passes fewer over a half column."""
-        self._assign(column, self._prepared(column, value, noise_slice))
+        if self.batch.op.holds_codes(column):
+            self._encode(column, value)
+        else:
+            self._assign(column, self._prepared(column, value, noise_slice))
+
+    def _decoded(self, column: int) -> Tensor:
+        stored, scales = self._stored(column), self._stored(column + self.batch.op.coded)
+        flat = codes.in_memory_order(stored, stored)
+        values = codes.decode(flat, self._by_element(scales, len(flat)), column == _FIRST_MOMENT)
+        return values.as_strided(stored.shape, stored.stride())
+
+    def _encode(self, column: int, value: Tensor) -> None:
+        stored, signed = self._stored(column), column == _FIRST_MOMENT
+        value, word = (codes.in_memory_order(t, stored) for t in (value.float(), self._word))
+        sizes = codes.sizes_of(value)
+        scales = codes.scales_for(self._largest_by_group(sizes), signed)
+        flat = codes.encode(value, sizes, self._by_element(scales, len(value)), signed, word)
+        self._assign(column, flat.as_strided(stored.shape, stored.stride()))
+        self._assign(column + self.batch.op.coded, scales)
+
+    def _by_element(self, scales: Tensor, size: int) -> Tensor:
+        return codes.by_element(scales, size)
+
+    def _largest_by_group(self, sizes: Tensor) -> Tensor:
+        return codes.largest_by_group(sizes)
 
     def _prepared(self, column: int, value: Tensor, noise_slice: int | None) -> Tensor:
         dtype = self._dtype(column)
         if value.is_sparse and not self.tensors[column].is_sparse:
             value = value.to_dense()
-        if noise_slice is not None and "rounding" in self.shared and dtype in HALF_DTYPES:
-            self._noise = self._noise or self._make_noise(column)
-            value = formats.stochastic(value.float(), dtype, self._noise.slice(noise_slice))
+        if noise_slice is not None and self.batch.has_noise(noise_slice) and dtype in HALF_DTYPES:
+            value = formats.stochastic(value.float(), dtype, self._slice(column, noise_slice))
         return value
 
     def _stored(self, column: int) -> Tensor:
@@ -123,12 +156,23 @@ class Row:
         """Each element's number within its row."""
         return formats.memory_order(self.tensors[column], self._begin)
 
-    def _make_noise(self, column: int) -> formats.Noise:
+    def _source_of_noise(self, column: int) -> tuple[Tensor, formats.Stream]:
         index = self.indices(column)
         if self._begin + index.numel() <= 2**32:
-            return formats.Noise(index, formats.Stream(*map(self._spread, self.batch.streams)))
+            return index, formats.Stream(*map(self._spread, self.batch.streams))
         stream = formats.Stream(*map(self._spread, self.batch.open_streams))
-        return formats.Noise(index, stream.absorb(index >> 32))
+        return index, stream.absorb(index >> 32)
+
+    def _slice(self, column: int, which: int) -> Tensor:
+        if self.batch.op.coded:
+            return self._word & 0xFFFF
+        self._noise = self._noise or formats.Noise(*self._source_of_noise(column))
+        return self._noise.slice(which)
+
+    @cached_property
+    def _word(self) -> Tensor:
+        """All the noise of a row with 8-bit state."""
+        return codes.noise(*self._source_of_noise(_FIRST_MOMENT))
 
     def load_weight(self) -> Tensor:
         if not self.has(2):
@@ -187,7 +231,7 @@ class Bundle(Row):
         self._sizes, self._size = sizes, sum(sizes)
         self._gathered: dict[int, Tensor] = {}
         # Cutting a vector into views is most of the cost of a store, so stores share them.
-        self._outboxes: dict[torch.dtype, tuple[Tensor, Any]] = {}
+        self._outboxes: dict[tuple[torch.dtype, bool], tuple[Tensor, Any]] = {}
 
     @cached_property
     def _lengths(self) -> Tensor:
@@ -200,6 +244,18 @@ class Bundle(Row):
 
     def _spread(self, values: Tensor) -> Tensor:
         return values[self._place].index_select(0, self._owners)
+
+    @cached_property
+    def _groups(self) -> Tensor:
+        """For each element, which group of codes it is in. Every row begins a new one."""
+        return (self.indices(0) % codes.GROUP == 0).cumsum(0).sub_(1)
+
+    def _by_element(self, scales: Tensor, size: int) -> Tensor:
+        return scales.index_select(0, self._groups)
+
+    def _largest_by_group(self, sizes: Tensor) -> Tensor:
+        count = sum(map(Tensor.numel, self.tensors[self.batch.dense]))
+        return sizes.new_zeros(count).scatter_reduce_(0, self._groups, sizes, "amax")
 
     def room(self, column: int) -> None:
         return None
@@ -214,10 +270,10 @@ class Bundle(Row):
 
     def _assign(self, column: int, value: Tensor) -> None:
         targets, dtype = self.tensors[column], self._dtype(column)
-        if dtype not in self._outboxes:
+        if (kind := (dtype, column < self.batch.dense)) not in self._outboxes:
             vector = torch.empty_like(value, dtype=dtype)
-            self._outboxes[dtype] = vector, pieces(vector, targets)
-        vector, views = self._outboxes[dtype]
+            self._outboxes[kind] = vector, pieces(vector, targets)
+        vector, views = self._outboxes[kind]
         if self.batch.skipped is None:
             vector.copy_(value)
         else:

@@ -109,11 +109,11 @@ class _Averaging(_Update):
 @bundled
 def adam(batch: Batch, *numbers: float) -> None:
     op = _Averaging(batch, *numbers)
-    boosts = op.boosts(op.advance(6))
+    boosts = op.boosts(op.advance(len(batch.columns) - 1))
     lr, shrink = op.narrow(op.lr), op.narrow(1 - op.lr * op.decay)
     for part in op.parts():
         mean, square = op.average(op.add_decay(op.gradient(), not op.decoupled))
-        if part.has(5):
+        if batch.dense > 5 and part.has(5):
             peak = part.load(5)
             square = torch.where(peak > square, peak, square)
             part.write(5, square, noise_slice=2)
@@ -138,6 +138,19 @@ def sgd(batch: Batch, *numbers: float) -> None:
         if op.decoupled and op.decay:
             step = step + op.weight * op.decay  # not in place: it may be the stored buffer
         op.descend(step, lr)
+
+
+# The parts decode and encode 8-bit state, so the formulas are the same.
+
+
+@bundled
+def adam_coded(batch: Batch, *numbers: float) -> None:
+    adam(batch, *numbers)
+
+
+@bundled
+def sgd_coded(batch: Batch, *numbers: float) -> None:
+    sgd(batch, *numbers)
 
 
 @bundled

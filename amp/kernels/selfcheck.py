@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from amp.kernels import extensions, launch, table
+from amp.kernels.codes import groups_in
 from amp.kernels.formats import HISTOGRAM_BINS
 
 _AVERAGING = (0.01, 0.1, 1.0, 1.0, True, 0.9, 0.99, 1e-3, True, True, 0.0)
+_MOMENTUM = (*_AVERAGING[:5], 0.9, 0.1, False, False)
 _SCHEDULE = (2.0, 0.5, 2, 1, 2.0**-14, 2.0**24, False)
 _NUMBERS = {
     table.SCALE: (0.5, 0),
@@ -29,7 +31,9 @@ _NUMBERS = {
     table.FINGERPRINT: (),
     table.COPY_WHERE: (),
     table.ADAM: _AVERAGING,
-    table.SGD: (*_AVERAGING[:5], 0.9, 0.1, False, False),
+    table.SGD: _MOMENTUM,
+    table.ADAM_CODED: _AVERAGING,
+    table.SGD_CODED: _MOMENTUM,
     table.ADAGRAD: (*_AVERAGING[:5], 1e-3, 0.0),
     table.LAMB_MOMENTS: _AVERAGING,
     table.LAMB_APPLY: _AVERAGING,
@@ -90,11 +94,15 @@ def _results(
         name = op.columns[column]
         if (name in _RARE_COLUMNS and not offset) or (name, half) == ("companion", torch.float32):
             return None
+        if op.holds_scales(column):
+            return torch.full([groups_in(size)], 118, dtype=torch.uint8, device=device)
         if column >= op.dense:
             whole = torch.int64 if name in _LONG_COLUMNS else torch.int32
             dtype = torch.float32 if name in _FLOAT_COLUMNS else whole
             return torch.full([], (offset + size + column) % 3, dtype=dtype, device=device)
         values = torch.rand(size + offset, generator=generator, dtype=torch.float32, device="cpu")
+        if op.holds_codes(column):
+            return values.mul_(255).to(device, torch.uint8)[offset:]
         if name == "x" and size == 1:
             values[0] = torch.inf
         return values.to(device, half if name in _HALF_COLUMNS else torch.float32)[offset:]
@@ -109,6 +117,8 @@ def _results(
         "stats": filled(2, torch.float64, len(_ROWS), 2),
         "histogram": filled(0, torch.int64, len(_ROWS), HISTOGRAM_BINS),
     }
+    if op.coded:
+        shared["state_rounding"] = filled(1, torch.int64, 2)
     if op is table.KEEP_FINITE:
         shared["stats"][::2] = torch.inf
     if op is table.COPY_WHERE:

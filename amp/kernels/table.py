@@ -11,6 +11,7 @@ _UPDATE = "grad param* companion*?"
 _SCHEDULE = "growth backoff interval hysteresis floor ceiling forgive"
 _DESCENT = "lr weight_decay grad_factor max_norm decoupled"
 _AVERAGING = f"{_DESCENT} beta1 beta2 eps bias_correction grad_averaging option"
+_MOMENTUM = f"{_DESCENT} momentum dampening nesterov first_run"
 
 SCALE = describe(reference.scale, "x out*? carry?", "factor max_norm")
 AXPBY = describe(reference.axpby, "x y out*", "a b check_x check_y")
@@ -23,11 +24,7 @@ UPDATE_SCALE = describe(
 ADAM = describe(
     reference_updates.adam, f"{_UPDATE} exp_avg* exp_avg_sq* max_exp_avg_sq*? | step*", _AVERAGING
 )
-SGD = describe(
-    reference_updates.sgd,
-    f"{_UPDATE} momentum_buffer*?",
-    f"{_DESCENT} momentum dampening nesterov first_run",
-)
+SGD = describe(reference_updates.sgd, f"{_UPDATE} momentum_buffer*?", _MOMENTUM)
 ADAGRAD = describe(reference_updates.adagrad, f"{_UPDATE} sum* | step*", f"{_DESCENT} eps lr_decay")
 LAMB_MOMENTS = describe(
     reference_updates.lamb_moments, "grad param companion? exp_avg* exp_avg_sq* | step*", _AVERAGING
@@ -40,6 +37,18 @@ NOVOGRAD = describe(
 )
 
 # These are not public.
+ADAM_CODED = describe(
+    reference_updates.adam_coded,
+    f"{_UPDATE} exp_avg_codes* exp_avg_sq_codes* | exp_avg_scales* exp_avg_sq_scales* step*",
+    _AVERAGING,
+    "state_rounding",
+)
+SGD_CODED = describe(
+    reference_updates.sgd_coded,
+    f"{_UPDATE} momentum_buffer_codes* | momentum_buffer_scales*",
+    _MOMENTUM,
+    "state_rounding",
+)
 AVERAGE = describe(reference.average, "average* param companion?", "share")
 NOTE_PASS = describe(
     reference_guards.note_pass, "| found* overflow* bad_loss* loss? skip*? latest*?"

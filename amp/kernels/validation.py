@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from amp.kernels.codes import groups_in
 from amp.kernels.formats import HALF_DTYPES, HISTOGRAM_BINS, sum_dtype
-from amp.kernels.groups import Group, group_rows
+from amp.kernels.groups import Group, group_rows, memory_order_of
 from amp.kernels.op import Op
 from amp.kernels.overlap import find_overlap
 
@@ -27,6 +28,7 @@ _SHARED: dict[str, tuple[torch.dtype | None, int, int]] = {
     "stats": (None, 0, 2),
     "sums": (None, 0, 2),
     "rounding": (torch.int64, 2, 0),
+    "state_rounding": (torch.int64, 2, 0),
     "histogram": (torch.int64, 0, HISTOGRAM_BINS),
 }
 
@@ -74,7 +76,7 @@ def check_numbers(op: Op, numbers: Sequence[float], keys: Sequence[int] | None, 
 
 def check_rows(op: Op, lists: Sequence[Any], rows: Sequence[int]) -> list[Group]:
     """Check some rows of one device, and return them as `reference.run` takes them."""
-    groups = group_rows(lists, rows, op.dense)
+    groups = group_rows(lists, rows, op)
     for group in groups:
         check_row(op, lists, group.rows[0])  # the others differ in nothing that could be wrong
     if clash := find_overlap(groups, op.written):
@@ -97,6 +99,10 @@ def check_row(op: Op, lists: Sequence[Any], row: int) -> None:
                 f"{name} is on {tensor.device} but {first_name} on {first.device}; "
                 "move the tensors of one row to one device"
             )
+        if op.holds_codes(index) or op.holds_scales(index):
+            shape = first.shape if index < op.dense else (groups_in(first.numel()),)
+            _check_bytes(name, tensor, tuple(shape), first)
+            continue
         if index >= op.dense:
             if tensor.numel() != 1:
                 raise ValueError(f"{name} has {tensor.numel()} elements; pass exactly one")
@@ -120,6 +126,14 @@ def check_row(op: Op, lists: Sequence[Any], row: int) -> None:
             raise TypeError(f"{name} has layout {tensor.layout}; use to_dense() or to_sparse_coo()")
         if index in op.written:
             _check_writable(op, name, tensor, [c[row] for c in lists if c is not None])
+
+
+def _check_bytes(name: str, tensor: Tensor, shape: tuple[int, ...], first: Tensor) -> None:
+    if first.is_complex():
+        raise TypeError(f"{name} holds real numbers, but its row is complex; use fp32 state")
+    fits = (tensor.dtype, tensor.layout, tensor.shape) == (torch.uint8, torch.strided, shape)
+    if not fits or memory_order_of(tensor.shape, tensor.stride()) is None:
+        raise ValueError(f"{name} must be a uint8 tensor of shape {shape}, with no gaps")
 
 
 def _check_writable(op: Op, name: str, tensor: Tensor, row: Sequence[Tensor | None]) -> None:

@@ -5,6 +5,7 @@
 
 #include "../ops/all.h"
 #include "backend.h"
+#include "tiles.h"
 
 namespace amp::AMP_TARGET {
 
@@ -43,6 +44,12 @@ struct Cursor {
     stream(static_cast<float*>(row.data[column]) + position, value);
   }
 
+  // For a value that needs no rounding.
+  AMP_INLINE void store_exact(int column, Floats value) const {
+    if (dtype(column) != DType::kBFloat16) return store(column, value);
+    write(column, truncate(bits_of(value) >> 16));
+  }
+
   AMP_INLINE void add_square(Floats value) {
     if (kSums) sums.first.add(unpadded(value));
   }
@@ -63,15 +70,17 @@ struct Cursor {
     for (int lane = 0; lane < lanes; ++lane) ++counts[lane % kTables][each[lane]];
   }
 
+  AMP_INLINE Floats unpadded(Floats value) const {
+    if (!kTail) return value;
+    return lane_numbers() < static_cast<uint32_t>(valid) ? value : Floats{};
+  }
+
  private:
   template <class T>
   AMP_INLINE T read(int column) const {
     constexpr size_t kBytes = sizeof(T) / kWidth;
     const char* source = static_cast<const char*>(row.data[column]) + position * kBytes;
-#ifdef __GNUC__
-    // The hardware's own prefetcher stops at the end of each page.
-    if (kWidth > 1) __builtin_prefetch(source + 2048);
-#endif
+    prefetch(source);
     T value{};
     memcpy(&value, source, kTail ? valid * kBytes : sizeof(T));
     return value;
@@ -82,11 +91,6 @@ struct Cursor {
     constexpr size_t kBytes = sizeof(T) / kWidth;
     memcpy(static_cast<char*>(row.data[column]) + position * kBytes, &value,
            kTail ? valid * kBytes : sizeof(T));
-  }
-
-  AMP_INLINE Floats unpadded(Floats value) const {
-    if (!kTail) return value;
-    return lane_numbers() < static_cast<uint32_t>(valid) ? value : Floats{};
   }
 };
 
@@ -101,6 +105,10 @@ AMP_INLINE Partial reduce(const Sums& sums) {
   }
   return partial;
 }
+
+// The scalar back end stays general: the others are tested against it.
+template <class Op, bool kSums>
+using Loops = std::conditional_t<kWidth == 1, Layouts<>, Specialised<Op, kSums>>;
 
 // Takes whole vectors for as long as there are any, and returns where it stopped.
 template <bool kSums, class Op>
@@ -140,10 +148,9 @@ Partial walk(const Launch& launch, const Row& shared_row, int64_t begin, int64_t
   Counts counts;
   if (Op::signature().counts) memset(counts, 0, sizeof counts);
 
-  // The scalar back end stays general: the others are tested against it.
-  using Specialised = std::conditional_t<kWidth == 1, Layouts<>, Common<Op>>;
   const bool streams = std::is_same_v<Op, Scale> && launch.outgrows_cache && fills_fresh(row);
-  const int64_t position = stride<kSums>(Specialised{}, op, row, begin, end, sums, counts, streams);
+  const int64_t position =
+      stride<kSums>(Loops<Op, kSums>{}, op, row, begin, end, sums, counts, streams);
   if (streams) end_streams();
   if (kWidth > 1 && position < end) {
     Cursor<true, kSums> at{row, position, static_cast<int>(end - position), sums, counts};
@@ -158,9 +165,52 @@ Partial walk(const Launch& launch, const Row& shared_row, int64_t begin, int64_t
   return kSums ? reduce<Op>(sums) : Partial{};
 }
 
+// The layout of any row that has whole groups of 8-bit state, and of any at all.
+struct AnyDtypes {
+  static AMP_INLINE Row pinned(Row row, int) { return row; }
+};
+struct AnyRow : AnyDtypes {};
+
+template <class Op>
+using TileOf = Tile<Op::signature().coded>;
+
+template <class Op, class Dtypes>
+void update_tile(const Op& shared_op, const Row& shared_row, int64_t first, int64_t end,
+                 TileOf<Op>& tile, Sums& sums) {
+  constexpr bool kAnyRow = std::is_same_v<Dtypes, AnyRow>;
+  constexpr bool kFast = !std::is_base_of_v<AnyDtypes, Dtypes>;
+  const Row row = Dtypes::pinned(shared_row, Op::signature().dense);
+  const Op op = shared_op;
+  Counts counts;
+  tile.template update<kFast>(op, [&](int64_t offset) AMP_LAMBDA {
+    const int64_t position = kAnyRow && first + offset > end ? end : first + offset;
+    const int valid = end - position < kWidth ? static_cast<int>(end - position) : kWidth;
+    return Cursor<kAnyRow, kAnyRow>{row, position, valid, sums, counts};
+  });
+}
+
+template <class Op, class... Each>
+AMP_INLINE Partial walk_tiles(Layouts<Each...>, const Launch& launch, const Row& row, int64_t begin,
+                              int64_t end) {
+  auto usual = update_tile<Op, std::conditional_t<kWidth == 1, AnyRow, AnyDtypes>>;
+  ((usual = Each::describes(row, Op::signature().dense) ? update_tile<Op, Each> : usual), ...);
+  const Op op(launch, row, begin);
+  Sums sums;
+  for (int64_t first = begin; first < end; first += kTile) {
+    TileOf<Op> tile(row, op.noise, first, end);
+    const bool is_odd = launch.wants_sums() || tile.is_ragged();
+    (is_odd ? update_tile<Op, AnyRow> : usual)(op, row, first, end, tile, sums);
+  }
+  return reduce<Op>(sums);
+}
+
 template <class Op>
 Partial chunk(const Launch& launch, const Row& row, int64_t begin, int64_t end, int64_t* bins) {
-  return (launch.wants_sums() ? walk<Op, true> : walk<Op, false>)(launch, row, begin, end, bins);
+  if constexpr (Op::signature().coded != 0) {
+    return walk_tiles<Op>(Loops<Op, false>{}, launch, row, begin, end);
+  } else {
+    return (launch.wants_sums() ? walk<Op, true> : walk<Op, false>)(launch, row, begin, end, bins);
+  }
 }
 
 template <class Op>

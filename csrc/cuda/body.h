@@ -5,6 +5,7 @@
 #include "../lanes/scalar.h"
 // The lanes come first: the ops are written in their terms.
 #include "../ops/all.h"
+#include "teams.h"
 
 namespace amp::cuda {
 
@@ -31,11 +32,12 @@ struct ThreadSums {
   AMP_INLINE Partial partial() const { return {first.total(), second.total() + largest, bad}; }
 };
 
-// kCount elements of every dense column, in registers. All loads are issued before any is
-// decoded, so that they are in flight together.
+// kCount elements of every dense column but codes, in registers. All loads are issued before
+// any is decoded, so that they are in flight together.
 template <class Op, int kCount>
 struct Registers {
-  static constexpr int kColumns = Op::signature().dense ? Op::signature().dense : 1;
+  static constexpr int kUncoded = Op::signature().dense - Op::signature().coded;
+  static constexpr int kColumns = kUncoded ? kUncoded : 1;
   static constexpr unsigned kReads = Op::signature().reads, kWrites = Op::signature().writes;
 
   uint32_t raw[kColumns][kCount] = {};  // halves lie two to a word
@@ -115,6 +117,7 @@ struct Cursor {
   AMP_INLINE Bits index() const { return static_cast<Bits>(position) + lane; }
   AMP_INLINE float load(int column) const { return held.value(dtype(column), column, lane); }
   AMP_INLINE void store(int column, float value) { held.results[column][lane] = value; }
+  AMP_INLINE void store_exact(int column, float value) { store(column, value); }
 
   AMP_INLINE void add_square(float value) {
     if (kSums) sums.first.add(value);
@@ -155,7 +158,7 @@ struct Share {
 
 // A thread takes kCount neighbours at a time, and fetches kDepth such groups before it uses any.
 template <int kCount, int kDepth, bool kSums, class Op>
-AMP_INLINE void stride_over(const Op& op, const Row& row, const Share& share) {
+AMP_INLINE void stride_alone(const Op& op, const Row& row, const Share& share) {
   using Held = Registers<Op, kCount>;
   constexpr int kStride = kThreads * kCount;
   AMP_NO_UNROLL
@@ -176,6 +179,49 @@ AMP_INLINE void stride_over(const Op& op, const Row& row, const Share& share) {
       }
       held[d].flush(row, position);
     }
+  }
+}
+
+// The same over codes. Every thread makes every turn of the loop, since a team has to meet in it.
+template <int kCount, bool kSums, class Op>
+AMP_INLINE void stride_in_teams(const Op& op, const Row& row, const Share& share) {
+  using Held = Registers<Op, kCount>;
+  using Own = Moments<Op::signature().coded, kCount>;
+  constexpr int kMembers = Team<Own>::kMembers;
+  if (share.thread % kMembers != 0) return;
+  AMP_NO_UNROLL
+  for (int turn = 0; turn < share.size; turn += kThreads * kCount) {
+    Team<Own> team;
+    const int first = turn + share.thread * kCount;
+    AMP_UNROLL
+    for (int m = 0; m < kMembers; ++m) {
+      if (first + m * kCount >= share.size) break;
+      const int64_t position = share.begin + first + m * kCount;
+      Held held;
+      held.fetch(row, position);
+      team.members[m].decode(row, op.noise, position);
+      AMP_UNROLL
+      for (int lane = 0; lane < kCount; ++lane) {
+        Cursor<Held, kSums> at{row, held, position, lane, share.sums, share.bins};
+        team.members[m].update(op, at, lane);
+      }
+      held.flush(row, position);
+    }
+    team.meet();
+    AMP_UNROLL
+    for (int m = 0; m < kMembers; ++m) {
+      if (first + m * kCount >= share.size) break;
+      team.members[m].encode(row, share.begin + first + m * kCount);
+    }
+  }
+}
+
+template <int kCount, int kDepth, bool kSums, class Op>
+AMP_INLINE void stride_over(const Op& op, const Row& row, const Share& share) {
+  if constexpr (Op::signature().coded == 0) {
+    stride_alone<kCount, kDepth, kSums>(op, row, share);
+  } else {
+    stride_in_teams<kCount, kSums>(op, row, share);
   }
 }
 
@@ -201,9 +247,10 @@ AMP_INLINE void stride_over_packs(Layouts<First, Rest...>, const Op& op, const R
 template <bool kSums, class Op>
 AMP_INLINE Partial walk(const Op& op, const Row& row, int64_t begin, int thread, uint32_t* bins) {
   const int size = static_cast<int>(row.size - begin < kChunk ? row.size - begin : kChunk);
-  const int packed = aligned(row, Op::signature().dense) ? size - size % kPack : 0;
+  constexpr int kWhole = Op::signature().coded ? kGroup : kPack;
+  const int packed = aligned(row, Op::signature().dense) ? size - size % kWhole : 0;
   ThreadSums sums;
-  stride_over_packs<kSums>(Common<Op>{}, op, row, {begin, packed, thread, sums, bins});
+  stride_over_packs<kSums>(Specialised<Op, kSums>{}, op, row, {begin, packed, thread, sums, bins});
   stride_over<1, 1, kSums>(op, row, {begin + packed, size - packed, thread, sums, bins});
   return sums.partial();
 }

@@ -32,7 +32,16 @@ AMP_INLINE Floats from_bits(Bits bits) {
   return value;
 }
 
+// Both give `b` if `a` is NaN.
+#ifdef __CUDA_ARCH__
+AMP_INLINE Floats larger(Floats a, Floats b) { return fmaxf(a, b); }
+AMP_INLINE Floats smaller(Floats a, Floats b) { return fminf(a, b); }
+#else
 AMP_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+AMP_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+#endif
+// Of each two neighbours in `a` and then `b`, neither NaN.
+AMP_INLINE Floats larger_of_pairs(Floats a, Floats b) { return larger(a, b); }
 AMP_INLINE void stream(float* to, Floats value) { memcpy(to, &value, sizeof value); }
 AMP_INLINE void end_streams() {}
 AMP_INLINE Floats root(Floats value) { return sqrtf(value); }
@@ -42,6 +51,9 @@ AMP_INLINE Bits lane_numbers() { return 0; }
 using Shorts = uint16_t;
 AMP_INLINE Bits extend(Shorts shorts) { return shorts; }
 AMP_INLINE Shorts truncate(Bits bits) { return static_cast<Shorts>(bits); }
+
+AMP_INLINE Bits load_bytes(const uint8_t* from) { return *from; }
+AMP_INLINE void store_bytes(uint8_t* to, Bits bytes) { *to = static_cast<uint8_t>(bytes); }
 
 AMP_INLINE Floats from_fp16(Shorts half) {
 #ifdef __CUDA_ARCH__

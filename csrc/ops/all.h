@@ -1,6 +1,7 @@
 // The per-element maths, written once. Define AMP_TARGET and include a header of lanes/ first.
 #pragma once
 
+#include "codes.h"
 #include "gradients.h"
 #include "layouts.h"
 #include "loss_scale.h"

@@ -8,13 +8,18 @@ constexpr uint32_t kSignBit = 0x80000000u, kHighHalf = 0xffff0000u;
 AMP_INLINE Floats splat(float value) { return value - Floats{}; }
 AMP_INLINE Floats magnitude(Floats value) { return from_bits(bits_of(value) & ~kSignBit); }
 
+// Rounding by the bits could turn a NaN into anything. This one is a NaN in every dtype.
+AMP_INLINE Floats unless_nan(Floats value, Floats rounded) {
+  return value == value ? rounded : from_bits(Bits{} + 0x7fc00000u);
+}
+
 AMP_INLINE Floats nearest_bf16(Floats value) {
 #ifdef __CUDA_ARCH__
   return from_bits(extend(__bfloat16_as_ushort(__float2bfloat16_rn(value))) << 16);
 #else
   const Bits bits = bits_of(value);
   const Floats rounded = from_bits((bits + 0x7fffu + (bits >> 16 & 1u)) & kHighHalf);
-  return value == value ? rounded : from_bits(Bits{} + 0x7fc00000u);
+  return unless_nan(value, rounded);
 #endif
 }
 
@@ -48,7 +53,7 @@ AMP_INLINE Floats stochastic(DType dtype, Floats value, Bits noise) {
     const Floats cut = from_bits((bits_of(size + lift) + (noise & 0x1fffu)) & ~0x1fffu);
     rounded = from_bits(bits_of(cut - lift) | (bits_of(value) & kSignBit));
   }
-  return value == value ? rounded : value;
+  return unless_nan(value, rounded);
 }
 
 // A bijection in which every input bit reaches every output bit (MurmurHash3's constants).
@@ -61,15 +66,19 @@ AMP_INLINE T scramble(T x) {
 
 // Counter-based: the noise depends on seed, step, row and element alone.
 struct Noise {
-  bool enabled;
+  bool for_weights, for_state;
   uint32_t offset, mask;
 
   AMP_INLINE Noise(const Launch& launch, const Row& row, int64_t begin)
-      : enabled(launch.rounding != nullptr), offset(0), mask(0) {
-    if (!enabled) return;
-    absorb(launch.rounding[0]);
-    absorb(launch.rounding[0] >> 32);
-    absorb(launch.rounding[1]);
+      : for_weights(launch.rounding != nullptr),
+        for_state(launch.rounding || launch.state_rounding),
+        offset(0),
+        mask(0) {
+    if (!for_state) return;
+    const int64_t* source = for_weights ? launch.rounding : launch.state_rounding;
+    absorb(source[0]);
+    absorb(source[0] >> 32);
+    absorb(source[1]);
     absorb(row.key);
     absorb(begin >> 32);
   }
@@ -79,12 +88,15 @@ struct Noise {
     mask = scramble(mask ^ offset);
   }
 
-  // Four independent 16-bit slices per element. The compiler shares the common work.
+  AMP_INLINE Bits word(Bits index) const { return scramble((index * 0x9e3779b9u + offset) ^ mask); }
+
+  // Four independent 16-bit slices per element, the first for its weight. The compiler shares the
+  // common work.
   AMP_INLINE Bits slice(Bits index, int which) const {
-    Bits word = scramble((index * 0x9e3779b9u + offset) ^ mask);
-    if (which >= 2) word = scramble(word + mask);
-    return which % 2 ? word >> 16 : word;
+    const Bits both = which < 2 ? word(index) : scramble(word(index) + mask);
+    return which % 2 ? both >> 16 : both;
   }
+  AMP_INLINE bool has_slice(int which) const { return which == 0 ? for_weights : for_state; }
 };
 
 // 0: zero; 1: below 2^-126; e + 128: in [2^e, 2^(e+1)); 256: inf or NaN.

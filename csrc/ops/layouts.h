@@ -5,8 +5,9 @@
 #pragma once
 
 #include <initializer_list>
+#include <type_traits>
 
-#include "optimizers.h"
+#include "codes.h"
 
 namespace amp::AMP_TARGET {
 
@@ -43,7 +44,7 @@ template <class... Each>
 struct Layouts {};
 
 constexpr DType kF32 = DType::kFloat32, kF16 = DType::kFloat16, kBF16 = DType::kBFloat16;
-constexpr DType kI16 = DType::kInt16, kNone = DType::kAbsent;
+constexpr DType kI16 = DType::kInt16, kU8 = DType::kUInt8, kNone = DType::kAbsent;
 
 template <class Op>
 struct Common : Layouts<> {};
@@ -61,22 +62,35 @@ template <>
 struct Common<Average> : Layouts<Layout<kF32, kF32>, Layout<kF32, kF32, kF16>,
                                  Layout<kF32, kF32, kBF16>, Layout<kF32, kBF16, kI16>> {};
 
-// grad, param, companion, then the optimizer's state in fp32 or in bf16.
-template <template <DType, DType, DType, DType> class With>
-using Updates = Layouts<With<kF32, kF32, kNone, kF32>,                               // O0, O1
-                        With<kF32, kF32, kF16, kF32>, With<kF32, kF32, kBF16, kF32>,  // O2
-                        With<kF16, kF32, kF16, kF32>, With<kBF16, kF32, kBF16, kF32>,
-                        With<kF32, kBF16, kI16, kF32>, With<kBF16, kBF16, kI16, kF32>,  // compact
-                        With<kBF16, kBF16, kNone, kBF16>>;                              // O3
+template <class... First, class... Second>
+Layouts<First..., Second...> operator+(Layouts<First...>, Layouts<Second...>);
 
-template <DType kGrad, DType kWeight, DType kOther, DType kState>
-using OneState = Layout<kGrad, kWeight, kOther, kState>;
-template <DType kGrad, DType kWeight, DType kOther, DType kState>
-using TwoStates = Layout<kGrad, kWeight, kOther, kState, kState>;
+// Updates have the columns grad, param and companion, and then their state.
+template <DType... kState>
+using Leanest = Layouts<Layout<kBF16, kBF16, kNone, kState...>,  // O3
+                        Layout<kBF16, kBF16, kI16, kState...>,   // compact
+                        Layout<kF32, kF32, kNone, kState...>>;   // O0, O1, shards
+
+template <DType... kState>
+using Recipes = decltype(Leanest<kState...>{} +
+                         Layouts<Layout<kF32, kBF16, kI16, kState...>,  // compact, added up
+                                 Layout<kF32, kF32, kF16, kState...>,   // O2
+                                 Layout<kF32, kF32, kBF16, kState...>,
+                                 Layout<kF16, kF32, kF16, kState...>,
+                                 Layout<kBF16, kF32, kBF16, kState...>>{});
 
 template <>
-struct Common<Sgd> : Updates<OneState> {};
+struct Common<Sgd> : decltype(Recipes<kF32>{} + Leanest<kBF16>{}) {};
 template <>
-struct Common<Adam> : Updates<TwoStates> {};
+struct Common<Adam> : decltype(Recipes<kF32, kF32>{} + Recipes<kBF16, kBF16>{}) {};
+template <>
+struct Common<SgdCoded> : Leanest<kU8> {};
+template <>
+struct Common<AdamCoded> : Recipes<kU8, kU8> {};
+
+// Each loop takes time to compile, and training never asks an update for sums.
+template <class Op, bool kSums>
+using Specialised =
+    std::conditional_t<kSums && std::is_base_of_v<Update, Op>, Layouts<>, Common<Op>>;
 
 }  // namespace amp::AMP_TARGET

@@ -55,7 +55,8 @@ struct Averaging : Update {
     row.scalar<float>(kStepColumn) += 1;
   }
 
-  AMP_INLINE Averaging(const Launch& launch, const Row& row, int64_t begin)
+  AMP_INLINE Averaging(const Launch& launch, const Row& row, int64_t begin,
+                       int step_column = kStepColumn)
       : Update(launch, row, begin),
         beta1(number(launch, kBeta1)),
         beta2(number(launch, kBeta2)),
@@ -65,7 +66,7 @@ struct Averaging : Update {
         boost1(1),
         boost2(1) {
     if (launch.numbers[kBiasCorrection] == 0) return;
-    const double step = row.scalar<float>(kStepColumn);
+    const double step = row.scalar<float>(step_column);
     boost1 = float(1 / (1 - pow(launch.numbers[kBeta1], step)));
     boost2 = float(1 / sqrt(1 - pow(launch.numbers[kBeta2], step)));
   }
@@ -86,15 +87,15 @@ struct Averaging : Update {
 
 // Columns: grad, param, companion, exp_avg, exp_avg_sq, max_exp_avg_sq (AMSGrad), step.
 struct Adam : Averaging<6> {
-  enum { kPeak = 5 };
+  enum { kPeak = 5, kStep };
   static constexpr Signature signature() {
     return {6, 7, 0b1011011, 0b111111, 0b1111110, 0b100, false, true};
   }
 
   float shrink;
 
-  AMP_INLINE Adam(const Launch& launch, const Row& row, int64_t begin)
-      : Averaging(launch, row, begin),
+  AMP_INLINE Adam(const Launch& launch, const Row& row, int64_t begin, int step_column = kStep)
+      : Averaging(launch, row, begin, step_column),
         shrink(decoupled ? float(1 - learning_rate(launch) * launch.numbers[kWeightDecay]) : 1) {}
 
   template <class Cursor>
@@ -107,6 +108,11 @@ struct Adam : Averaging<6> {
       square = peak > square ? peak : square;
       store_rounded(at, kPeak, square, noise, 2);
     }
+    descend(at, weight, mean, square);
+  }
+
+  template <class Cursor>
+  AMP_INLINE void descend(Cursor& at, Floats weight, Floats mean, Floats square) const {
     store_weight(at, weight * shrink - direction(mean, square) * lr, noise);
   }
 };

@@ -28,15 +28,22 @@ AMP_INLINE Floats load_weight(Cursor& at) {
   return joined == joined ? joined : param;
 }
 
+template <class Cursor>
+AMP_INLINE Bits noise_at(Cursor& at, const Noise& noise, int slice) {
+  return noise.slice(at.index(), slice);
+}
+
 // Stores in any float column, and returns what a load will give.
 template <class Cursor>
 AMP_INLINE Floats store_rounded(Cursor& at, int column, Floats value, const Noise& noise,
                                 int slice) {
   const DType dtype = at.dtype(column);
-  if (noise.enabled && dtype != DType::kFloat32) {
-    value = stochastic(dtype, value, noise.slice(at.index(), slice));
+  if (noise.has_slice(slice) && dtype != DType::kFloat32) {
+    value = stochastic(dtype, value, noise_at(at, noise, slice));
+    at.store_exact(column, value);
+  } else {
+    at.store(column, value);
   }
-  at.store(column, value);
   return nearest(dtype, value);
 }
 
@@ -47,7 +54,7 @@ AMP_INLINE void store_weight(Cursor& at, Floats value, const Noise& noise) {
   } else if (at.dtype(kCompanion) == DType::kInt16) {
     // Ties go away from zero: to even, the remainder would need a 17th bit.
     const Floats weight = from_bits((bits_of(value) + 0x8000u) & kHighHalf);
-    at.store(kParam, value == value ? weight : value);
+    at.store_exact(kParam, unless_nan(value, weight));
     at.store(kCompanion, from_bits(bits_of(value) << 16));
   } else {
     at.store(kParam, value);

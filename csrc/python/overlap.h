@@ -28,7 +28,7 @@ inline std::optional<Overlap> find_overlap(const Signature& signature,
   for (const Row& row : rows) {
     const size_t first = spans.size();
     for (int c = 0; c < signature.columns; ++c) {
-      const int64_t size = c < signature.dense ? row.size : 1;
+      const int64_t size = signature.size_of(c, row);
       if (!row.has(c) || size == 0) continue;
       const auto begin = reinterpret_cast<uintptr_t>(row.data[c]);
       const Span span{begin, begin + size * bytes_of(row.dtype[c]), static_cast<uint32_t>(c),

@@ -93,6 +93,7 @@ class Plan {
       else if (name == "sum_sq") bind(launch.sum_sq, name, tensor, 1);
       else if (name == "lr") bind(launch.lr, name, tensor, 1);
       else if (name == "rounding") bind(launch.rounding, name, tensor, 2);
+      else if (name == "state_rounding") bind(launch.state_rounding, name, tensor, 2);
       else if (name == "stats") bind(launch.stats, name, tensor, 2 * n);
       else if (name == "sums") bind(launch.sums, name, tensor, 2 * n);
       else if (name == "total") bind(launch.total, name, tensor, 1);
@@ -136,14 +137,13 @@ class Plan {
       row.dtype[c] = view.dtype();
       if (!accepts(row, c)) return false;
       if (c >= signature_.dense) {
-        if (view.size() != 1) return false;
+        if (view.size() != signature_.size_of(c, row) || !view.contiguous()) return false;
         continue;
       }
-      if (c == 0) first = view;
+      if (c == 0) first = view, row.size = view.size();
       if (!(c == 0 ? view.dense() : view.pairs_with(first))) return false;
       if (!is_slice && reader_.negated(tensor, view)) return false;
     }
-    row.size = signature_.dense ? first.size() : 0;
     return true;
   }
 
@@ -164,6 +164,9 @@ class Plan {
 
   bool accepts(const Row& row, int column) const {
     const DType dtype = row.dtype[column];
+    if (signature_.holds_codes(column) || signature_.holds_scales(column)) {
+      return dtype == DType::kUInt8;
+    }
     const bool integer = signature_.integers >> column & 1;
     if (column >= signature_.dense) return dtype == (integer ? signature_.integer : DType::kFloat32);
     // A remainder follows its bf16 weight.

@@ -26,7 +26,7 @@ struct Device {
 
 // The binary layout of a DLPack 1.x tensor.
 struct TensorView {
-  enum Code : uint8_t { kInt = 0, kFloat = 2, kBFloat = 4 };
+  enum Code : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4 };
 
   char* base;
   Device device;
@@ -44,6 +44,7 @@ struct TensorView {
     if (is(kFloat, 16)) return DType::kFloat16;
     if (is(kBFloat, 16)) return DType::kBFloat16;
     if (is(kInt, 16)) return DType::kInt16;
+    if (is(kUInt, 8)) return DType::kUInt8;
     if (is(kInt, 64)) return DType::kInt64;
     return is(kInt, 32) ? DType::kInt32 : DType::kOther;
   }

@@ -55,7 +55,8 @@ struct Buffer {
   void fill(std::mt19937& random, bool wild) {
     for (int64_t i = 0; i < size; ++i) {
       const uint32_t word = random();
-      if (dtype == DType::kFloat32) set_bits(i, wild ? word : 0x3e800000 + word % 0x1000000);
+      if (dtype == DType::kUInt8) set_bits(i, word);
+      else if (dtype == DType::kFloat32) set_bits(i, wild ? word : 0x3e800000 + word % 0x1000000);
       else if (wild || dtype == DType::kInt16) set_bits(i, wild ? i : word);
       else if (dtype == DType::kFloat16) set_bits(i, 0x3400 + word % 0x800);
       else if (dtype == DType::kBFloat16) set_bits(i, 0x3e80 + word % 0x100);
@@ -74,7 +75,8 @@ inline std::vector<DTypes> all_dtypes(const Signature& signature) {
     std::vector<DTypes> longer;
     for (const DTypes& start : found) {
       DTypes choices{DType::kFloat32, DType::kFloat16, DType::kBFloat16};
-      if (c >= signature.dense) choices = {integer ? signature.integer : DType::kFloat32};
+      if (signature.holds_codes(c) || signature.holds_scales(c)) choices = {DType::kUInt8};
+      else if (c >= signature.dense) choices = {integer ? signature.integer : DType::kFloat32};
       else if (integer && start.back() == DType::kBFloat16) choices.push_back(DType::kInt16);
       if (!(signature.required >> c & 1)) choices.push_back(DType::kAbsent);
       for (const DType choice : choices) {
@@ -97,7 +99,7 @@ struct Case {
   int32_t found_inf = 0;
   int64_t rounding[2] = {0x123456789abc, 7};
   Launch launch{{0.01, 0.125, 1, 2, 1, 0.9, 0.99, 1e-3, 1, 1, 0}, &scale, nullptr, &sum_sq,
-                nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr};
+                nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr};
 
   // A plain case has finite values and wants sums. The other has any values and rounding noise.
   Case(const Signature& signature, bool plain) {
@@ -111,14 +113,19 @@ struct Case {
       for (int c = 0; c < signature.columns; ++c) {
         if ((row.dtype[c] = dtypes[c]) == DType::kAbsent) continue;
         const bool dense = c < signature.dense;
-        buffers.emplace_back(dtypes[c], dense ? size : 1, c == unaligned_column);
+        buffers.emplace_back(dtypes[c], signature.size_of(c, row), c == unaligned_column);
         buffers.back().fill(random, dense && !plain && size > 19);
+        for (int64_t g = 0; signature.holds_scales(c) && g < row.groups(); ++g) {
+          buffers.back().set_bits(g, plain ? 110 + random() % 12 : random() % 240);
+        }
         row.data[c] = buffers.back().data;
       }
       rows.push_back(row);
     };
 
-    for (const DTypes& dtypes : choices) add(dtypes, signature.dense > 3 ? 19 : kChunk + 4123, -1);
+    // Codes need a few whole tiles to reach the CPU's specialised loops.
+    const int64_t usual = signature.coded ? 1100 : signature.dense > 3 ? 19 : kChunk + 4123;
+    for (const DTypes& dtypes : choices) add(dtypes, usual, -1);
     for (const int64_t size : {0, 1, 7, 8, 0, 0, 2047, 2056, 16383, 16384, 16385, 65536, 0}) {
       add(choices[random() % choices.size()], size, -1);
     }
@@ -135,6 +142,7 @@ struct Case {
     launch.histogram = histogram.data();
     if (plain) launch.sums = sums.data(), launch.total = &total;
     if (!plain) launch.rounding = rounding;
+    if (plain && signature.coded) launch.state_rounding = rounding;
     if (plain || signature.dense <= 3) launch.found_inf = &found_inf;
   }
 };

@@ -79,6 +79,8 @@ class Call:
             "found_inf": flag(device),
             "histogram": torch.ones(len(rows), 257, dtype=torch.int64, device=device),
         }
+        if op.coded:
+            self.shared["state_rounding"] = torch.tensor([5, 6], device=device)
 
     def _row(self, size, offset, recipe):
         grad, weight, companion, state = recipe
@@ -87,7 +89,11 @@ class Call:
             dtypes |= {"max_exp_avg_sq": None, "carry": F32 if size % 2 else None}
         row = {}
         for column, name in enumerate(self.op.columns):
-            if column >= self.op.dense:
+            if self.op.holds_codes(column):
+                row[name] = self._bytes(0, 256, size + offset)[offset:]
+            elif self.op.holds_scales(column):
+                row[name] = self._bytes(112, 122, -(-size // 32))
+            elif column >= self.op.dense:
                 counts = name not in ("scale", "loss", "after", "step", "exp_avg_sq")
                 whole = torch.int64 if name.endswith("count") else torch.int32
                 value = torch.tensor(size % 2 if counts else 2.0)
@@ -101,6 +107,9 @@ class Call:
         if row.get("companion") is not None and companion in HALVES:
             row["companion"].copy_(row["param"])
         return row
+
+    def _bytes(self, low, high, size):
+        return torch.randint(low, high, [size], generator=self.random).to(self.device, torch.uint8)
 
     def run(self, backend=None, keys=None, **given):
         with backends.forced(backend or backends.backend(self.device)):

@@ -51,7 +51,7 @@ def test_no_rows(op, backend, device):
 def test_nothing_is_written_past_either_end(op, backend, device):
     call = Call(op, [(size, 1, RECIPES[3]) for size in (1, 5, 19, 33)], device)
     borders = []
-    for column in call.lists[: op.dense]:
+    for column in call.lists[: op.dense + op.coded]:
         for i, tensor in enumerate(column):
             padded = torch.full([len(tensor) + 48], 7.0, dtype=tensor.dtype, device=device)
             column[i] = padded[16:-32].copy_(tensor)
@@ -69,7 +69,9 @@ def test_written_tensors_get_a_new_version(op, backend, device):
     assert changed == list(op.written)
 
 
-@pytest.mark.parametrize("op", [table.SCALE, table.ADAM, table.HISTOGRAM], ids=name_of)
+@pytest.mark.parametrize(
+    "op", [table.SCALE, table.ADAM, table.ADAM_CODED, table.HISTOGRAM], ids=name_of
+)
 def test_thread_count_changes_no_bit(op, backend, device):
     rows = [(9 * CHUNK + 3, 0, RECIPES[7]), *ROWS[:9], (3 * CHUNK, 1, RECIPES[3])]
     before, results = torch.get_num_threads(), []

@@ -114,7 +114,7 @@ def test_an_input_may_be_any_output_of_its_row(op, nesterov, device):
 
     options = {"nesterov": nesterov, "decoupled": not nesterov}
     options = {name: value for name, value in options.items() if name in op.numbers}
-    columns = [column for column in range(op.dense) if op.columns[column] != "companion"]
+    columns = [c for c in range(op.dense - op.coded) if op.columns[c] != "companion"]
     for pair in itertools.permutations(columns, 2):
         if pair[0] not in op.written and pair[1] in op.written:
             got, expected = aliased(device, *pair), aliased("cpu", *pair)
@@ -186,7 +186,7 @@ def test_noise_far_into_a_row(begin, device):
 
     out = torch.empty(64, dtype=BF16, device=device)
     shared = {"rounding": torch.tensor([3, 4], device=device)}
-    batch = reference_batch.Batch(groups.Group([9], [[out]]), 1, None, shared, None)
+    batch = reference_batch.Batch(groups.Group([9], [[out]]), table.HISTOGRAM, None, shared, None)
     Row(batch, 0, [out], begin).write(0, torch.full([64], 1 + 2.0**-8, device=device), 0)
     assert (out > 1).tolist() == [rounds_up(begin + i) for i in range(64)]
 
