@@ -28,18 +28,24 @@ from amp.distributed.groups import (
 from amp.distributed.owners import OwnerPeers
 from amp.distributed.tensors import own_weights, part
 from amp.distributed.zero import ZeroPeers, group_options, load_states
+from amp.kernels.codes import in_memory_order
+from amp.optim import coded
 from amp.optim.checkpoint import check_kind
 from amp.optim.engine import engine_of
 from amp.optim.masters import weight_of
 from amp.optim.state import inner_state
 from amp.torch_internals.distributed import in_process_group, units_of
-from amp.torch_internals.tensors import is_sharded
+from amp.torch_internals.stand_ins import offsets_of
+from amp.torch_internals.tensors import is_sharded, local
 
 VERSION = 1
+CODED_VERSION = 2  # of a save that has 8-bit moments
 
 T = TypeVar("T")
 
 Directory = str | os.PathLike[str]
+# For each 8-bit moment, the shape and strides of its pieces by their offsets.
+Layouts = dict[str, dict[tuple[int, ...], tuple[tuple[int, ...], tuple[int, ...]]]]
 
 
 class _Run:
@@ -139,11 +145,10 @@ def save(
         if run.rank and not torch.equal(first, buffer):
             tensors[f"rank{run.rank}/{name}"] = buffer
 
-    own: dict[str, dict[str, Any]] = {}
-    for param, values in inner_state(optimizer).items():
-        name = run.names[weight_of(param)]
-        own[name] = {k: _STORED if isinstance(v, Tensor) else v for k, v in values.items()}
-        tensors |= {f"optimizer/{name}/{k}": v for k, v in values.items() if isinstance(v, Tensor)}
+    own, layouts = _add_state(tensors, run)
+    pieces: Layouts = {}
+    for share in run.from_every_rank(layouts):
+        pieces |= {key: pieces.get(key, {}) | found for key, found in share.items()}
 
     groups = zip(optimizer.param_groups, run.members, strict=True)
     rounding = run.engine.rounding_state() if run.engine else None
@@ -157,6 +162,8 @@ def save(
         "rounding": None if rounding is None else rounding.tolist(),
         **entries,
     }
+    if pieces:
+        manifest |= {"version": CODED_VERSION, "pieces": pieces}
     packed = run.together(lambda: _pack(manifest))
     if run.rank == 0:
         tensors["manifest"] = packed
@@ -169,6 +176,30 @@ def save(
 
 # In the manifest, for a value of the optimizer's state that is among the tensors.
 _STORED = "<tensor>"
+
+
+def _add_state(tensors: dict[str, Tensor], run: _Run) -> tuple[dict[str, Any], Layouts]:
+    """Add this rank's part of the optimizer's state, and return what the manifest says of it."""
+    own: dict[str, dict[str, Any]] = {}
+    layouts: Layouts = {}
+    for param, stored in inner_state(run.optimizer).items():
+        name, values = run.names[weight_of(param)], coded.joined(stored, param)
+        own[name] = {k: _STORED if isinstance(v, Tensor) else v for k, v in values.items()}
+        for what, value in values.items():
+            key = f"optimizer/{name}/{what}"
+            if isinstance(value, coded.Coded):
+                ((offsets, codes, scales),) = value.pieces
+                if codes.numel():
+                    layouts[key] = {offsets: (tuple(codes.shape), codes.stride())}
+                    flat = in_memory_order(codes, codes), scales
+                    tensors.update(zip(_keys_of_piece(key, offsets), flat, strict=True))
+            elif isinstance(value, Tensor):
+                tensors[key] = value
+    return own, layouts
+
+
+def _keys_of_piece(key: str, offsets: tuple[int, ...]) -> list[str]:
+    return [f"{key}/{'_'.join(map(str, offsets))}/{part}" for part in ("codes", "scales")]
 
 
 def load(
@@ -187,6 +218,8 @@ def load(
     state = module.state_dict()
     run.together(lambda: _check_fit(manifest, state, run.members))
     check_kind(run.optimizer, manifest)
+    if run.engine is not None:
+        run.engine.state_format.check(manifest["param_groups"])
     load_scalers = prepare_scalers(manifest)
 
     sources = {name: f"model/{name}" for name in manifest["shapes"]}
@@ -196,13 +229,16 @@ def load(
     weights = {name: reader.want(source, state[name]) for name, source in sources.items()}
     states = {
         weight: {
-            key: reader.want(f"optimizer/{name}/{key}", weight) if _is_stored(value) else value
+            key: reader.want_state(name, key, weight) if _is_stored(value) else value
             for key, value in manifest["state"][name].items()
         }
         for weight in own_weights(optimizer)
         if (name := run.names[weight]) in manifest["state"]
     }
     reader.read()
+    for weight in filter(is_sharded, states):  # an optimizer's loader expects DTensors
+        found = states[weight].items()
+        states[weight] |= {k: part(v, weight) for k, v in found if isinstance(v, coded.Coded)}
 
     state.update(weights, **manifest["objects"])
     module.load_state_dict(state)
@@ -225,6 +261,7 @@ class _Reader:
         metadata = run.together(lambda: saves.checked_metadata(self.path, run.rank, run.ranks))
         self.stored: Any = metadata.state_dict_metadata
         self.wanted: dict[str, Tensor] = {}
+        self.pieces: Layouts = {}
 
     def __contains__(self, key: str) -> bool:
         return f"amp.{key}" in self.stored
@@ -240,6 +277,17 @@ class _Reader:
         self.wanted[key] = tensor
         return tensor
 
+    def want_state(self, name: str, what: str, weight: Tensor) -> Tensor:
+        """Of an 8-bit moment, only the pieces that this rank's part of `weight` overlaps."""
+        if (key := f"optimizer/{name}/{what}") not in self.pieces:
+            return self.want(key, weight)
+        own, pieces = (offsets_of(weight), local(weight).shape), []
+        for offsets, (shape, strides) in self.pieces[key].items():
+            if coded.overlap((offsets, shape), own):
+                codes, scales = map(self.want, _keys_of_piece(key, offsets))
+                pieces.append((offsets, codes.as_strided(shape, strides), scales))
+        return coded.Coded(weight.shape, coded.SIGNED[what], pieces)
+
     def read(self) -> None:
         import torch.distributed.checkpoint as dcp
 
@@ -251,10 +299,12 @@ class _Reader:
         packed = self.want("manifest")
         self.read()
         manifest = torch.load(io.BytesIO(bytes(packed.tolist())), "cpu", weights_only=False)
-        if manifest.get("version") != VERSION:
+        self.pieces = manifest.get("pieces", {})
+        if manifest.get("version") != (CODED_VERSION if self.pieces else VERSION):
             raise ValueError(
                 f"{self.path} has format version {manifest.get('version')!r}, and this amp reads "
-                f"version {VERSION}. Upgrade amp-torch; nothing was loaded."
+                f"version {VERSION}, and {CODED_VERSION} with its 'pieces'. Upgrade amp-torch; "
+                "nothing was loaded."
             )
         return manifest
 

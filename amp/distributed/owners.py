@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from itertools import repeat
+from itertools import chain, repeat
 from operator import attrgetter, is_not, ne
 from typing import Any
 from weakref import WeakSet
@@ -35,6 +35,7 @@ from amp.distributed.zero import (
 from amp.kernels.apply import present
 from amp.kernels.formats import HALF_DTYPES
 from amp.kernels.rows import rows_of
+from amp.optim import coded
 from amp.optim.engine import Pass
 from amp.optim.masters import ensure_master, master_of, needs_master, weight_of
 from amp.optim.model_hooks import keeping_masters
@@ -151,6 +152,10 @@ class OwnerPeers(ZeroPeers):
         edited = list(map(ne, self._gradient_versions(), self._unedited))
         if edited and all(edited) and not self._clips_with_amp:
             self.warn_of_share()
+        if self.stepping.optimizer_state is not None and ledger.weights is not self._table:
+            # What every rank updates must be rounded alike, though each holds other parameters.
+            optimizer: Any = self._optimizer()
+            optimizer._amp_stash.gradients.table.renumber(chain(*self.all_weights(optimizer)))
         super().agree(ledger)
 
     # ---- backward ----
@@ -257,7 +262,7 @@ class OwnerPeers(ZeroPeers):
         own = {
             places[weight_of(param)]: {
                 name: value.cpu() if isinstance(value, Tensor) else value
-                for name, value in state.items()
+                for name, value in coded.joined(state, param).items()
             }
             for param, state in inner_state(optimizer).items()
         }

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 from weakref import WeakSet, ref
 
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from amp.casting import Conversion
 from amp.distributed.blocks import find_batch_norms, find_blocks
 from amp.distributed.fsdp import ShardPeers
-from amp.distributed.groups import average_gradients
+from amp.distributed.groups import average_gradients, from_every_rank
 from amp.distributed.held import HeldGradients
 from amp.distributed.tensors import own_weights, part, whole
 from amp.distributed.zero import (
@@ -28,6 +29,7 @@ from amp.distributed.zero import (
     start_state,
 )
 from amp.kernels.formats import HALF_DTYPES
+from amp.optim import coded
 from amp.optim.state import inner_state, is_elementwise
 from amp.torch_internals.apex import after_this_backward
 from amp.torch_internals.distributed import units_of, without_views
@@ -117,11 +119,21 @@ class SlicePeers(ZeroPeers, ShardPeers):
     def whole_states(self, optimizer: Any) -> dict[Tensor, dict[str, Any]]:
         states = inner_state(optimizer)
         return {
-            weight: {name: _on_host(whole(value)) for name, value in sorted(states[weight].items())}
+            weight: {
+                name: self._whole_on_host(value, weight)
+                for name, value in sorted(coded.joined(states[weight], weight).items())
+            }
             for group in self.all_weights(optimizer)
             for weight in group
             if weight in states
         }
+
+    def _whole_on_host(self, value: Any, weight: Tensor) -> Any:
+        value = _on_host(whole(value))
+        if not (isinstance(value, coded.Coded) and is_sharded(weight)):
+            return value
+        shares = from_every_rank(value.pieces, self._groups[0], self.device)
+        return coded.Coded(value.shape, value.signed, chain(*shares))
 
 
 def _on_host(value: Any) -> Any:

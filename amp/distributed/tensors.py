@@ -10,6 +10,7 @@ from torch import Tensor
 
 from amp import kernels
 from amp.distributed.groups import summed
+from amp.optim.coded import Coded
 from amp.optim.masters import weight_of
 from amp.torch_internals.tensors import is_sharded, local
 
@@ -48,6 +49,8 @@ def part(value: Any, weight: Any) -> Any:
         return value
     if not is_sharded(weight) or value.dim() == 0:
         return value.clone()
+    if isinstance(value, Coded):
+        return value.values_for(weight, torch.bfloat16)
     from torch.distributed.tensor import distribute_tensor
 
     mesh = weight.device_mesh

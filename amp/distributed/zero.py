@@ -56,6 +56,7 @@ class Stepping:
     max_norm: float | None
     # The ranks that hold the other slices of a tensor-parallel model.
     model_group: dist.ProcessGroup | None = None
+    optimizer_state: str | None = None
 
 
 class ZeroPeers(GroupPeers):
@@ -68,7 +69,11 @@ class ZeroPeers(GroupPeers):
         self.stepping, self.model = stepping, model
         self._saw_backward = self._saw_other_scale = False
         self._table: object = None
-        options = StepOptions(materialize_master_grads=False, max_grad_norm=stepping.max_norm)
+        options = StepOptions(
+            materialize_master_grads=False,
+            max_grad_norm=stepping.max_norm,
+            optimizer_state=stepping.optimizer_state,
+        )
         models = [] if model is None else [model.module]
         engine = prepare(optimizer, options, models, casting.disable_casts)
         engine.peers, self._optimizer = self, weakref.ref(optimizer)
@@ -96,7 +101,7 @@ class ZeroPeers(GroupPeers):
         self.check_gradients()
         if self.model is not None and ledger.weights is not self._table:
             check_own(ledger.weights, self.model.weights)  # the groups may be changed by hand
-            self._table = ledger.weights
+        self._table = ledger.weights
         super().agree(ledger)
 
     def backward(
@@ -205,6 +210,7 @@ class ZeroPeers(GroupPeers):
                 for group, members in zip(optimizer.param_groups, groups, strict=True)
             ],
         }
+        checkpoint.add_rounding(own, optimizer._amp_stash.rounding_state())
         return checkpoint.add_masters(own, masters)
 
     def load_state_dict(self, optimizer: Any, saved: Mapping[str, Any]) -> None:

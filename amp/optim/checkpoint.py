@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from amp.optim import coded
 from amp.optim.masters import Master, master_of
-from amp.optim.state import StateFormat, inner_state
+from amp.optim.state import NARROWABLE, StateFormat, inner_state, is_elementwise
+from amp.torch_internals.tensors import is_sharded
 
 VERSION = 1
+# Only a checkpoint that has 8-bit moments is of this version, so older releases read the others.
+CODED_VERSION = 2
 
 _ENTRY = "amp"
 # In the first group, because torch's loader keeps that when it runs before amp.initialize.
@@ -38,9 +43,27 @@ _TELLING_STATE = {
 
 def add_masters(saved: dict[str, Any], values: Mapping[Any, Tensor]) -> dict[str, Any]:
     """Write amp's entry: the fp32 `values`, by their parameters' positions in the optimizer."""
-    if values:
+    if _has_codes(saved):
+        saved[_ENTRY] = {"version": CODED_VERSION, "masters": dict(values), "moments": "8bit"}
+    elif values:
         saved[_ENTRY] = {"version": VERSION, "masters": dict(values)}
     return saved
+
+
+def _has_codes(saved: Mapping[str, Any]) -> bool:
+    states = saved["state"].values() if isinstance(saved.get("state"), Mapping) else ()
+    values = (value for state in states if isinstance(state, Mapping) for value in state.values())
+    return any(isinstance(value, coded.Coded) for value in values)
+
+
+def join_codes(saved: dict[str, Any], optimizer: Any) -> None:
+    """Show 8-bit moments under their own names. Of a shard, torch's tools need a DTensor."""
+    for key, param in saved_params(optimizer, saved):
+        if key in saved["state"]:
+            saved["state"][key] = state = coded.joined(saved["state"][key], param)
+            for name, value in state.items() if is_sharded(param) else ():
+                if isinstance(value, coded.Coded):
+                    state[name] = value.values_for(param, torch.bfloat16)
 
 
 def split_masters(saved: Mapping[str, Any]) -> tuple[dict[str, Any], Mapping[Any, Tensor]]:
@@ -48,11 +71,13 @@ def split_masters(saved: Mapping[str, Any]) -> tuple[dict[str, Any], Mapping[Any
     own = dict(saved)
     if (entry := own.pop(_ENTRY, None)) is None:
         return own, {}
-    version = entry.get("version") if isinstance(entry, Mapping) else None
-    if version != VERSION or not isinstance(entry.get("masters"), Mapping):
+    entry = entry if isinstance(entry, Mapping) else {}
+    version, expected = entry.get("version"), CODED_VERSION if "moments" in entry else VERSION
+    if version != expected or not isinstance(entry.get("masters"), Mapping):
         raise ValueError(
             f"The optimizer checkpoint's 'amp' entry has format version {version!r}, and this amp "
-            f"reads version {VERSION} with its 'masters'. Upgrade amp-torch; nothing was loaded."
+            f"reads version {VERSION} with its 'masters', and {CODED_VERSION} with 'moments' too. "
+            "Upgrade amp-torch; nothing was loaded."
         )
     return own, entry["masters"]
 
@@ -120,11 +145,12 @@ def load_state(
         return load_own(saved)
     check_kind(optimizer, saved)
     check_state_shapes(optimizer, saved)
+    state_format.check(saved["param_groups"])
     before = dict(vars(optimizer))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Optimizer\.load_state_dict currently casts")
-            result = load_own(saved)
+            result = load_own(_wrapped(optimizer, saved) if state_format.is_narrow else saved)
     except BaseException:
         vars(optimizer).update(before)  # torch replaces state and groups, and then checks them
         raise
@@ -138,8 +164,27 @@ def load_state(
                 state[name] = value.to(param.device, torch.float32, copy=True)
             elif dtype not in (None, state[name].dtype) and value.is_floating_point():
                 state[name] = value.to(param.device, dtype, copy=True)
+        state.update({n: v.moment.clone() for n, v in state.items() if isinstance(v, _Wrapped)})
         state_format.from_fp32(state, param, but=per_tensor)
     return result
+
+
+@dataclass
+class _Wrapped:
+    """Passes torch's loader, which would hold all moments in fp32 at once."""
+
+    moment: Tensor
+
+
+def _wrapped(optimizer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
+    states = dict(saved["state"])
+    for key, param in saved_params(optimizer, saved):
+        if key in states and param.dtype in NARROWABLE:
+            moments = {
+                n: _Wrapped(v) for n, v in states[key].items() if is_elementwise(n, v, param)
+            }
+            states[key] = {**states[key], **moments}
+    return {**saved, "state": states}
 
 
 def saved_params(optimizer: Any, saved: Mapping[str, Any]) -> Iterator[tuple[Any, Tensor]]:
@@ -204,5 +249,5 @@ def check_kind(optimizer: Any, saved: Mapping[str, Any]) -> None:
 def check_state_shapes(optimizer: Any, saved: Mapping[str, Any]) -> None:
     for key, param in saved_params(optimizer, saved):
         for name in _ELEMENTWISE:
-            if (value := saved["state"].get(key, {}).get(name)) is not None:
+            if not isinstance(value := saved["state"].get(key, {}).get(name), _Wrapped | None):
                 check_shape(name, key, value, param)

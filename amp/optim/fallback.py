@@ -18,7 +18,7 @@ from amp.kernels import table as ops
 from amp.kernels.apply import present
 from amp.kernels.rows import separate_gradients
 from amp.optim import masters
-from amp.optim.state import all_states, inner_state, wrapped_optimizers
+from amp.optim.state import NARROWABLE, all_states, inner_state, wrapped_optimizers
 from amp.scaling.ledger import Outcome
 from amp.torch_internals.optimizers import silence_step_hooks, unhooked
 
@@ -215,7 +215,12 @@ def _updating(engine: Engine) -> Iterator[None]:
 
     uncast = engine.without_casts()
     cast_again = partial(uncast.__exit__, None, None, None)
-    with _undone_by(engine, publish), _undone_by(engine, cast_again), _fp32_stand_ins(engine):
+    with (
+        _undone_by(engine, publish),
+        _undone_by(engine, cast_again),
+        _fp32_state(engine),
+        _fp32_stand_ins(engine),
+    ):
         uncast.__enter__()
         _set_class(params, nn.Parameter)  # which torch's multi-tensor paths ask for
         yield
@@ -245,6 +250,33 @@ def _set_class(params: list[Any], kind: type) -> None:
 
 
 @contextmanager
+def _fp32_state(engine: Engine) -> Iterator[None]:
+    """Widen state that is kept in a narrow format, and round it back."""
+    narrow, optimizer = engine.state_format, engine.optimizer
+    if not narrow.is_narrow:
+        yield
+        return
+    narrow.check(optimizer.param_groups)
+    rows = [
+        (param, stored, key)
+        for part in engine.gradients.table.parts
+        for param, stored, _, key in zip(*part.columns, strict=True)
+        if stored.dtype in NARROWABLE
+    ]
+
+    def round_back() -> None:
+        rounding: Any = engine.rounding_state()
+        for param, stored, key in rows:
+            narrow.round(optimizer.state.get(param, {}), stored, key, rounding)
+        rounding[1:].add_(1)
+
+    with _undone_by(engine, round_back):
+        for param, stored, _ in rows:
+            narrow.to_fp32(optimizer.state.get(param, {}), stored)
+        yield
+
+
+@contextmanager
 def _fp32_stand_ins(engine: Engine) -> Iterator[None]:
     """Swap half parameters that have no full master for fp32 copies, and round those back.
 
@@ -271,7 +303,7 @@ def _fp32_stand_ins(engine: Engine) -> Iterator[None]:
 
     def round_back() -> None:
         _swap(optimizer, wide, params)
-        rounding = engine.rounding_state()
+        rounding = engine.rounding_state() if engine.options.stochastic_rounding else None
         write = partial(kernels.multi_tensor_apply, keys=keys, rounding=rounding)
         write(ops.WRITE_WEIGHTS, [wide, params, companions])
         if rounding is not None:

@@ -6,6 +6,7 @@ Positional arguments and defaults are Apex's, and the state is laid out as torch
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable
 from itertools import chain
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from torch.optim.optimizer import ParamsT
 from amp import kernels
 from amp.kernels.apply import Launcher
 from amp.optim import checkpoint, rules
+from amp.optim.state import NAMED, NARROWABLE
 from amp.torch_internals.optimizers import never_compiled
 
 
@@ -107,6 +109,26 @@ def rule_for(optimizer: Any) -> rules.Rule | None:
         inherits_step = inspect.unwrap(kind.step) is inspect.unwrap(FusedOptimizer.step)
         return optimizer.rule if inherits_step else None
     return rules.STOCK_RULES.get(kind)
+
+
+def check_state_format(optimizer: Any, name: str | None) -> None:
+    """Raise unless an optimizer that is yet to be prepared can have `optimizer_state=name`."""
+    if name is None or not NAMED[name].is_narrow:
+        return
+    if (rule := rule_for(optimizer)) is None or not rule.moments:
+        raise TypeError(
+            f"optimizer_state={name!r} is for torch's Adam, AdamW and SGD, FusedAdam and FusedSGD, "
+            f"and this optimizer is a {type(optimizer).__module__}.{type(optimizer).__name__}. "
+            "Use one of those, or omit optimizer_state."
+        )
+    NAMED[name].check(optimizer.param_groups)
+    params = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+    if others := {str(param.dtype) for param in params if param.dtype not in NARROWABLE}:
+        warnings.warn(
+            f"optimizer_state={name!r} has no effect on parameters that stay in "
+            f"{' or '.join(sorted(others))}: their state keeps that dtype.",
+            stacklevel=4,
+        )
 
 
 def _check_group(group: dict[str, Any]) -> None:

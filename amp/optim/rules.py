@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import compress, repeat
-from operator import is_not, itemgetter, methodcaller
+from operator import is_not, itemgetter, methodcaller, not_
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from amp.kernels import table
 from amp.kernels.apply import Launcher, rows_without
 from amp.kernels.formats import sum_dtype
+from amp.optim import coded
 from amp.optim.state import AS_WEIGHTS, FP32, StateFormat
 from amp.scaling import readback
 
@@ -62,11 +63,15 @@ class Batch(NamedTuple):
             more["lr"], lr = lr.detach().float(), 0.0
         sign = -1.0 if group.get("maximize") else 1.0
         numbers = (float(lr), group["weight_decay"], sign, self.max_norm, decoupled, *numbers)
-        keys = None if self.shared.get("rounding") is None else self.keys
+        keys = None if (rounding := self.shared.get("rounding")) is None else self.keys
+        if self.state_format.is_narrow:
+            assert rounding is not None, "without fresh noise, a moment would not decay"
+            for_weights = rounding if self.state_format.rounds_weights else None
+            more |= {"state_rounding": rounding, "rounding": for_weights}
         lists: list[Any] = [self.grads, self.stored, self.companions, *state]
-        if not self.launcher.tries(op, lists, numbers, keys, self.shared | more):
+        if not self.launcher.tries(op, lists, numbers, keys, shared := self.shared | more):
             self._bring_home(op, lists)
-            self.launcher(op, lists, numbers, keys, **self.shared, **more)
+            self.launcher(op, lists, numbers, keys, **shared)
 
     def _bring_home(self, op: table.Op, lists: list[Any]) -> None:
         """torch.optim leaves step counts on the CPU, and the kernel reads them on the device."""
@@ -82,6 +87,7 @@ class Rule:
     needs_norm = False
     needs_whole_tensors = False  # it goes by each tensor's norm, which a shard does not have
     per_tensor: tuple[str, ...] = ("step",)
+    moments: tuple[str, ...] = ()  # the state that its kernels can keep in a narrow format
     state_format = FP32  # for half parameters, unless the engine's options have another
 
     def supports(self, group: Group) -> bool:
@@ -91,6 +97,20 @@ class Rule:
 
     def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
         raise NotImplementedError
+
+    def by_format(
+        self, states: dict[Tensor, Any], group: Group, batch: Batch
+    ) -> list[tuple[Batch, bool]]:
+        """The rows with coded moments and those without, where there are any, and which."""
+        if not batch.state_format.is_coded:
+            return [(batch, False)]
+        batch.state_format.check([group])
+        takes_codes = batch.state_format.takes_codes(batch.stored)
+        large, small = batch.where(takes_codes), batch.where(list(map(not_, takes_codes)))
+        if not set().union(*filter(None, large.states)).isdisjoint(self.moments):
+            for param in filter(states.__contains__, large.params):  # someone has put floats there
+                batch.state_format.from_fp32(states[param], param)
+        return list(compress([(large, True), (small, False)], [large.params, small.params]))
 
     def columns(
         self, states: dict[Tensor, Any], names: Sequence[str], batch: Batch, start: float = 0.0
@@ -112,6 +132,10 @@ class Rule:
     ) -> list[Tensor]:
         if name in self.per_tensor:
             values = [torch.zeros([], dtype=torch.float32, device=p.device) for p in batch.stored]
+        elif name.endswith("_codes"):
+            values = list(map(coded.zero_codes, batch.stored))
+        elif name.endswith("_scales"):
+            values = list(map(coded.zero_scales, batch.stored))
         else:
             values = batch.state_format.create(batch.stored, start)
         for param, value in zip(batch.params, values, strict=True):
@@ -125,39 +149,60 @@ def _averaging(group: Group, option: float = 0) -> tuple[float, ...]:
 
 
 class Adam(Rule):
+    moments = ("exp_avg", "exp_avg_sq")
+
     def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
+        for rows, is_coded in self.by_format(states, group, batch):
+            (self._coded if is_coded else self._plain)(states, group, rows)
+
+    def _plain(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
         peak = ["max_exp_avg_sq"] if group.get("amsgrad") else []
-        if columns := self.columns(states, ["step", "exp_avg", "exp_avg_sq", *peak], batch):
+        if columns := self.columns(states, ["step", *self.moments, *peak], batch):
             state = [*columns[1:3], columns[3] if peak else None, columns[0]]
             decoupled = group["decoupled_weight_decay"]
             batch.launch(table.ADAM, group, state, decoupled, _averaging(group))
 
+    def _coded(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
+        if state := self.columns(states, table.ADAM_CODED.columns[:2:-1], batch):  # codes last
+            decoupled = group["decoupled_weight_decay"]
+            batch.launch(table.ADAM_CODED, group, state[::-1], decoupled, _averaging(group))
+
 
 class Sgd(Rule):
     state_format = AS_WEIGHTS
+    moments = ("momentum_buffer",)
 
     def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
         if group["momentum"] == 0:
-            self._launch(group, batch, None, first_run=False)
+            self._launch(table.SGD, group, batch, [None], first_run=False)
             return
+        for rows, is_coded in self.by_format(states, group, batch):
+            self._with_momentum(table.SGD_CODED if is_coded else table.SGD, states, group, rows)
+
+    def _with_momentum(
+        self, op: table.Op, states: dict[Tensor, Any], group: Group, batch: Batch
+    ) -> None:
+        names = op.columns[3:]
         found = batch.states if all(batch.states) else [state or {} for state in batch.states]
-        buffers = list(map(methodcaller("get", "momentum_buffer"), found))
-        if not rows_without(buffers):
-            self._launch(group, batch, buffers, first_run=False)
+        state = [list(map(methodcaller("get", name), found)) for name in names]
+        if not rows_without(state[0]):
+            self._launch(op, group, batch, state, first_run=False)
             return
         # After a skipped first step, a buffer of zeros is as good as none, but for dampening.
         if batch.known_to_skip(wait=group["dampening"] != 0):
             return
-        old = [buffer is not None for buffer in buffers]
-        self._launch(group, batch.where(old), list(compress(buffers, old)), first_run=False)
+        old = [buffer is not None for buffer in state[0]]
+        state = [list(compress(column, old)) for column in state]
+        self._launch(op, group, batch.where(old), state, first_run=False)
         first = batch.where([not has_buffer for has_buffer in old])
-        buffers = self._create(states, "momentum_buffer", first, 0.0)
-        self._launch(group, first, buffers, first_run=True)
+        state = [self._create(states, name, first, 0.0) for name in names[::-1]]  # codes last
+        self._launch(op, group, first, state[::-1], first_run=True)
 
-    def _launch(self, group: Group, batch: Batch, buffers: Any, first_run: bool) -> None:
+    def _launch(
+        self, op: table.Op, group: Group, batch: Batch, state: Any, first_run: bool
+    ) -> None:
         numbers = (float(group["momentum"]), group["dampening"], group["nesterov"], first_run)
-        late_decay = group.get("wd_after_momentum", False)
-        batch.launch(table.SGD, group, [buffers], late_decay, numbers)
+        batch.launch(op, group, state, group.get("wd_after_momentum", False), numbers)
 
 
 class Adagrad(Rule):
