@@ -21,11 +21,11 @@ STEPS, LR = 300, 2e-4
 Prepare = Callable[[nn.Module], Any]  # converts the model, and returns its optimizer
 
 
-def with_amp(level: str, **settings: Any) -> Prepare:
+def with_amp(opt_level: str, **settings: Any) -> Prepare:
     def prepare(model: nn.Module) -> Any:
         optimizer = torch.optim.AdamW(model.parameters(), lr=LR)
         amp.initialize(
-            model, optimizer, opt_level=level, half_dtype="bf16", verbosity=0, **settings
+            model, optimizer, opt_level=opt_level, half_dtype="bf16", verbosity=0, **settings
         )
         return optimizer
 
@@ -89,8 +89,11 @@ def scaled(loss: torch.Tensor, optimizer: Any) -> Any:
     return contextlib.nullcontext(loss)
 
 
-def stepper(prepare: Prepare, device: torch.device) -> tuple[Contender, float]:
-    """A timed tail on GPT-2's shapes, and the bytes per parameter held after it."""
+def stepper(prepare: Prepare, device: torch.device, clips: bool = False) -> tuple[Contender, float]:
+    """A timed tail on GPT-2's shapes, and the bytes per parameter held after it.
+
+    With `clips`, torch clips the gradients of an optimizer that amp has not prepared.
+    """
     before = tensor_bytes()
     model = tail_peers.weights(gpt2_shapes(), device)
     optimizer, loss = prepare(model), torch.zeros([], device=device)
@@ -103,6 +106,8 @@ def stepper(prepare: Prepare, device: torch.device) -> tuple[Contender, float]:
             for param, grad in zip(model, grads, strict=True):
                 param.grad = grad
             start = now(device)
+        if clips and not hasattr(optimizer, "_amp_stash"):
+            nn.utils.clip_grad_norm_(model.parameters(), tail_peers.MAX_NORM, foreach=True)
         optimizer.step()
         return now(device) - start
 

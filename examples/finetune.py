@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import amp
 
+MODEL = "distilbert/distilgpt2"
 CONTEXT, BATCH, HELD_OUT_BATCHES = 64, 4, 8
 
 # UTF-32 first: its little-endian mark begins with that of UTF-16.
@@ -94,9 +95,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="default: the documentation that Python ships")
     parser.add_argument("--encoding", default="utf-8", help="of a text with no byte order mark")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
+    parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
     parser.add_argument("--opt-level", default="auto", choices=["auto", "O0", "O1", "O2", "O3"])
     parser.add_argument("--half-dtype", choices=["fp16", "bf16"], help="default: the level's own")
+    parser.add_argument("--optimizer-state", choices=["fp32", "bf16", "8bit"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--lr", type=float, default=5e-5)
@@ -104,7 +106,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be 1 or more")
-    settings = {"opt_level": args.opt_level, "half_dtype": args.half_dtype}
+    settings = {n: getattr(args, n) for n in ("opt_level", "half_dtype", "optimizer_state")}
     try:
         text = read_text(args.text, args.encoding)
         tokenizer = AutoTokenizer.from_pretrained(args.model)

@@ -74,17 +74,23 @@ def held_out_loss(model: nn.Module, text: Tensor, device: str) -> float:
 
 
 def train(
-    text: Tensor, steps: int, lr: float, device: str, progress: bool = True, **settings: Any
+    text: Tensor,
+    steps: int,
+    lr: float,
+    device: str,
+    progress: bool = True,
+    seed: int = 0,
+    **settings: Any,
 ) -> float:
     """Returns the loss on the last tenth of the text, which training never sees."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     split = len(text) * 9 // 10
     model = GPT().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     model, optimizer = amp.initialize(model, optimizer, max_grad_norm=1.0, verbosity=0, **settings)
 
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     for step in range(1, steps + 1):
         optimizer.zero_grad()
         loss = batch_loss(model, text[:split], generator, device)
@@ -98,7 +104,7 @@ def train(
 
 
 def train_sharded(
-    text: Tensor, steps: int, lr: float, device: str, level: int, dtype: torch.dtype
+    text: Tensor, steps: int, lr: float, device: str, level: int, dtype: torch.dtype, **config: Any
 ) -> float:
     """The same on every rank of a process group, each with batches of its own."""
     torch.manual_seed(0)
@@ -106,7 +112,7 @@ def train_sharded(
     model: nn.Module = GPT().to(device)
     adam = torch.optim.AdamW(model.parameters(), lr=lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps)
-    config: dict[str, Any] = {"compute_dtype": dtype, "clip_grad_norm": 1.0}
+    config |= {"compute_dtype": dtype, "clip_grad_norm": 1.0}
     if dtype == torch.float16:
         config["initial_scale"] = 2**16
     if level == 1:
@@ -141,7 +147,8 @@ def run_zero(args: argparse.Namespace) -> float:
     dist.init_process_group(dist.get_default_backend_for_device(device))
     dtype = torch.bfloat16 if args.half_dtype == "bf16" else torch.float16
     try:
-        return train_sharded(text, args.steps, args.lr, device, args.zero, dtype)
+        config = {"optimizer_state": args.optimizer_state}
+        return train_sharded(text, args.steps, args.lr, device, args.zero, dtype, **config)
     finally:
         dist.destroy_process_group()
 
@@ -155,11 +162,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--lr", type=float, default=2e-3)
     parser.add_argument("--stochastic-rounding", action="store_true", help="with O3")
+    parser.add_argument("--optimizer-state", choices=["fp32", "bf16", "8bit"])
     parser.add_argument("--zero", type=int, choices=[1, 2, 3], help="ZeRO level, under torchrun")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be 1 or more")
-    settings = {n: getattr(args, n) for n in ("opt_level", "half_dtype", "stochastic_rounding")}
+    names = "opt_level", "half_dtype", "stochastic_rounding", "optimizer_state"
+    settings = {name: getattr(args, name) for name in names}
     try:
         if args.zero:
             loss = run_zero(args)
