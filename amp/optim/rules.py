@@ -19,6 +19,8 @@ from amp.scaling import readback
 
 Group = Mapping[str, Any]
 
+_DECOUPLED = "decoupled_weight_decay"
+
 
 class Batch(NamedTuple):
     """Parameters of one group, and what steers their update."""
@@ -63,15 +65,18 @@ class Batch(NamedTuple):
             more["lr"], lr = lr.detach().float(), 0.0
         sign = -1.0 if group.get("maximize") else 1.0
         numbers = (float(lr), group["weight_decay"], sign, self.max_norm, decoupled, *numbers)
-        keys = None if (rounding := self.shared.get("rounding")) is None else self.keys
-        if self.state_format.is_narrow:
-            assert rounding is not None, "without fresh noise, a moment would not decay"
-            for_weights = rounding if self.state_format.rounds_weights else None
-            more |= {"state_rounding": rounding, "rounding": for_weights}
+        keys = self._add_noise(more) if self.shared.get("rounding") is not None else None
         lists: list[Any] = [self.grads, self.stored, self.companions, *state]
         if not self.launcher.tries(op, lists, numbers, keys, shared := self.shared | more):
             self._bring_home(op, lists)
             self.launcher(op, lists, numbers, keys, **shared)
+
+    def _add_noise(self, more: dict[str, Tensor | None]) -> list[int]:
+        """Say what the step's rounding noise is for, and return the keys of its streams."""
+        more["state_rounding"] = self.shared["rounding"]
+        if not self.state_format.rounds_weights:
+            more["rounding"] = None
+        return self.keys
 
     def _bring_home(self, op: table.Op, lists: list[Any]) -> None:
         """torch.optim leaves step counts on the CPU, and the kernel reads them on the device."""
@@ -98,19 +103,16 @@ class Rule:
     def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
         raise NotImplementedError
 
-    def by_format(
-        self, states: dict[Tensor, Any], group: Group, batch: Batch
-    ) -> list[tuple[Batch, bool]]:
-        """The rows with coded moments and those without, where there are any, and which."""
-        if not batch.state_format.is_coded:
-            return [(batch, False)]
+    def split(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> tuple[Batch, Batch]:
+        """In a coded format: the rows whose moments are codes, and the others."""
+        assert batch.shared.get("rounding") is not None, "without noise, a moment would not decay"
         batch.state_format.check([group])
         takes_codes = batch.state_format.takes_codes(batch.stored)
-        large, small = batch.where(takes_codes), batch.where(list(map(not_, takes_codes)))
+        large = batch.where(takes_codes)
         if not set().union(*filter(None, large.states)).isdisjoint(self.moments):
             for param in filter(states.__contains__, large.params):  # someone has put floats there
                 batch.state_format.from_fp32(states[param], param)
-        return list(compress([(large, True), (small, False)], [large.params, small.params]))
+        return large, batch.where(list(map(not_, takes_codes)))
 
     def columns(
         self, states: dict[Tensor, Any], names: Sequence[str], batch: Batch, start: float = 0.0
@@ -152,20 +154,17 @@ class Adam(Rule):
     moments = ("exp_avg", "exp_avg_sq")
 
     def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
-        for rows, is_coded in self.by_format(states, group, batch):
-            (self._coded if is_coded else self._plain)(states, group, rows)
-
-    def _plain(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
+        if batch.state_format.is_coded:
+            large, batch = self.split(states, group, batch)
+            self._coded(states, group, large)
         peak = ["max_exp_avg_sq"] if group.get("amsgrad") else []
         if columns := self.columns(states, ["step", *self.moments, *peak], batch):
             state = [*columns[1:3], columns[3] if peak else None, columns[0]]
-            decoupled = group["decoupled_weight_decay"]
-            batch.launch(table.ADAM, group, state, decoupled, _averaging(group))
+            batch.launch(table.ADAM, group, state, group[_DECOUPLED], _averaging(group))
 
     def _coded(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
         if state := self.columns(states, table.ADAM_CODED.columns[:2:-1], batch):  # codes last
-            decoupled = group["decoupled_weight_decay"]
-            batch.launch(table.ADAM_CODED, group, state[::-1], decoupled, _averaging(group))
+            batch.launch(table.ADAM_CODED, group, state[::-1], group[_DECOUPLED], _averaging(group))
 
 
 class Sgd(Rule):
@@ -176,8 +175,10 @@ class Sgd(Rule):
         if group["momentum"] == 0:
             self._launch(table.SGD, group, batch, [None], first_run=False)
             return
-        for rows, is_coded in self.by_format(states, group, batch):
-            self._with_momentum(table.SGD_CODED if is_coded else table.SGD, states, group, rows)
+        if batch.state_format.is_coded:
+            large, batch = self.split(states, group, batch)
+            self._with_momentum(table.SGD_CODED, states, group, large)
+        self._with_momentum(table.SGD, states, group, batch)
 
     def _with_momentum(
         self, op: table.Op, states: dict[Tensor, Any], group: Group, batch: Batch
@@ -209,7 +210,7 @@ class Adagrad(Rule):
     def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
         start = group["initial_accumulator_value"]
         if columns := self.columns(states, ["step", "sum"], batch, start):
-            numbers, decoupled = (group["eps"], group["lr_decay"]), group["decoupled_weight_decay"]
+            numbers, decoupled = (group["eps"], group["lr_decay"]), group[_DECOUPLED]
             batch.launch(table.ADAGRAD, group, columns[::-1], decoupled, numbers)
 
 
@@ -218,7 +219,7 @@ class Lamb(Rule):
 
     def apply(self, states: dict[Tensor, Any], group: Group, batch: Batch) -> None:
         if state := self.columns(states, ["exp_avg", "exp_avg_sq", "step"], batch):
-            norms, decoupled = batch.new_sums(), group["decoupled_weight_decay"]
+            norms, decoupled = batch.new_sums(), group[_DECOUPLED]
             numbers = _averaging(group, group["max_grad_norm"] or 0)
             batch.launch(table.LAMB_MOMENTS, group, state, decoupled, numbers, sums=norms)
             numbers = _averaging(group, group["use_nvlamb"])
