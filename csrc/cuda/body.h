@@ -216,8 +216,14 @@ AMP_INLINE void stride_in_teams(const Op& op, const Row& row, const Share& share
   }
 }
 
+// On the host the layouts share one copy of it, which compiles far sooner under the sanitizers.
 template <int kCount, int kDepth, bool kSums, class Op>
-AMP_INLINE void stride_over(const Op& op, const Row& row, const Share& share) {
+#ifdef __CUDACC__
+AMP_INLINE
+#else
+AMP_NO_INLINE
+#endif
+void stride_over(const Op& op, const Row& row, const Share& share) {
   if constexpr (Op::signature().coded == 0) {
     stride_alone<kCount, kDepth, kSums>(op, row, share);
   } else {

@@ -18,10 +18,11 @@ Partial run_block(const Launch& launch, const Table& table, int32_t block) {
   std::vector<uint32_t> bins(kHistogramBins);
   // Only an update has other loops without sums.
   constexpr bool kSameLoops = !std::is_base_of_v<cuda::Update, Op>;
-  const auto walk = launch.wants_sums() ? cuda::walk<true, Op> : cuda::walk<kSameLoops, Op>;
   Partial whole{};
   for (int thread = 0; thread < cuda::kThreads; ++thread) {
-    const Partial mine = walk(op, row, begin, thread, bins.data());
+    const Partial mine = kSameLoops || launch.wants_sums()
+                             ? cuda::walk<true>(op, row, begin, thread, bins.data())
+                             : cuda::walk<kSameLoops>(op, row, begin, thread, bins.data());
     whole = merged(whole, mine, Op::signature().second_is_max);
   }
   for (int bin = 0; Op::signature().counts && bin < kHistogramBins; ++bin) {
