@@ -78,7 +78,7 @@ class Coded(Tensor):
     def __deepcopy__(self, memo: Any) -> Coded:
         return self._changed_by(Tensor.clone)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Coded({self.float()!r})"
 
     def _changed_by(self, change: Callable[[Tensor], Tensor]) -> Coded:
