@@ -11,6 +11,7 @@ import torch
 
 from amp.kernels.formats import HALF_DTYPES
 from amp.optim.engine import StepOptions
+from amp.optim.state import checked_name
 from amp.scaling import DynamicScale
 from amp.scaling.schedule import checked_number, checked_scale
 
@@ -55,6 +56,7 @@ class Policy:
     stochastic_rounding: bool = False
     widen_half_compute: bool | Literal["auto"] = "auto"
     cast_model_inputs: bool = True
+    optimizer_state: str | None = None
     update_in_backward: bool = False
 
     @property
@@ -97,6 +99,7 @@ class Policy:
             materialize_master_grads=self.materialize_master_grads,
             max_grad_norm=self.max_grad_norm,
             stochastic_rounding=self.stochastic_rounding,
+            optimizer_state=self.optimizer_state,
             sums_in_fp32=self.is_auto and bool(self.master_weights) and not self.scales_loss,
             update_in_backward=self.update_in_backward,
         )
@@ -271,6 +274,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "fused": _flag(),
     "materialize_master_grads": _flag(),
     "stochastic_rounding": _flag(),
+    "optimizer_state": lambda _, value: checked_name(value),
     "widen_half_compute": _flag("auto"),
     "update_in_backward": _flag(),
 }

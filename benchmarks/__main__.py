@@ -12,6 +12,7 @@ from benchmarks import (
     architectures,
     auto,
     fp8,
+    low_bit,
     models,
     recipes,
     reference,
@@ -24,7 +25,7 @@ from benchmarks import (
 )
 
 _OF_STEPS = tail, whole_step, auto, recipes, reference, models, wrappers
-_OF_FEATURES = trainer, train_step, fp8
+_OF_FEATURES = trainer, train_step, low_bit, fp8
 SUITES = {
     suite.__name__: suite for module in (*_OF_STEPS, *_OF_FEATURES) for suite in module.SUITES
 }

@@ -31,11 +31,13 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             continue
         is_half = any(weight.element_size() == 2 for weight in weights)
         needs_masters = is_half and policy.computes_in_half and policy.master_weights is not False
-        if needs_masters or policy.scales_loss or policy.max_grad_norm or policy.update_in_backward:
+        asked = policy.max_grad_norm, policy.optimizer_state, policy.update_in_backward
+        if needs_masters or policy.scales_loss or any(asked):
             warnings.warn(
                 f"This {type(optimizer).__name__} trains a model that went through amp.initialize, "
-                "but was not passed to it. So it has no fp32 masters, loss scale, skipped steps or "
-                "max_grad_norm. Call amp.prepare_optimizer(optimizer, model) once it is built.",
+                "but was not passed to it. So it has no fp32 masters, loss scale, skipped steps, "
+                "max_grad_norm or optimizer_state. Call amp.prepare_optimizer(optimizer, model) "
+                "once it is built.",
                 stacklevel=3,
             )
             return

@@ -20,6 +20,7 @@ from amp.frontend.teachers import warn_of_teachers
 from amp.kernels.formats import HALF_DTYPES
 from amp.optim import in_backward, plain_backward
 from amp.optim.engine import known, rule_for
+from amp.optim.fused import check_state_format
 from amp.optim.masters import exact_value, weight_of
 from amp.optim.model_hooks import attach_hooks, keeping_masters
 from amp.optim.prepared import behind_proxies, check_preparable, prepare
@@ -63,6 +64,7 @@ def initialize(
     keep_fp32: Sequence[nn.Module | type | str] | None = None,
     widen_half_compute: bool | Literal["auto"] = "auto",
     cast_model_inputs: bool | None = None,
+    optimizer_state: Literal["fp32", "bf16", "8bit"] | None = None,
     update_in_backward: bool = False,
     fp8: bool | Fp8 = False,
 ) -> Any:
@@ -76,6 +78,8 @@ def initialize(
         _warn_of_earlier_models(None, _listed(models))
         if max_grad_norm is not None:
             _warn_unused("max_grad_norm", "with enabled=False nothing clips. Use opt_level='O0'")
+        if optimizer_state is not None:
+            _warn_unused("optimizer_state", "enabled=False leaves the optimizer alone. Use 'O0'")
         policy = replace(defaults("O0", torch.float16), enabled=False, opt_level=opt_level)
         _amp_state.opt_properties, _amp_state.loss_scalers = policy, []
         casting.stop_lists()
@@ -100,6 +104,7 @@ def initialize(
         stochastic_rounding=stochastic_rounding,
         widen_half_compute=widen_half_compute,
         cast_model_inputs=cast_model_inputs,
+        optimizer_state=optimizer_state,
         update_in_backward=update_in_backward,
     )
     verbosity = checked_count("verbosity", int(verbosity), 0)
@@ -265,6 +270,8 @@ def _warn_ahead(policy: Policy, optimizers: Sequence[Any], devices: set[torch.de
     """Whatever may warn does so before anything changes, since a warning can be an error."""
     for device in devices:
         kernels.backend(device)
+    for optimizer in optimizers:
+        check_state_format(optimizer, policy.optimizer_state)
     for optimizer in filter(_has_rounded_state, () if policy.stochastic_rounding else optimizers):
         warnings.warn(
             f"This {type(optimizer).__name__} has state that torch has rounded to half, as it does "
@@ -273,6 +280,8 @@ def _warn_ahead(policy: Policy, optimizers: Sequence[Any], devices: set[torch.de
             stacklevel=3,
         )
     if policy.model_dtype != torch.float16 or policy.master_weights or policy.stochastic_rounding:
+        return
+    if policy.optimizer_state is not None:  # then the update is in fp32
         return
     for optimizer in optimizers:
         smallest = min((group.get("eps") or 1 for group in optimizer.param_groups), key=_least)

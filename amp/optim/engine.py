@@ -7,8 +7,8 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import compress, repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -55,12 +55,20 @@ class StepOptions:
     materialize_master_grads: bool = True
     max_grad_norm: float | None = None
     stochastic_rounding: bool = False
+    optimizer_state: str | None = None  # a key of `state.NAMED`
     # Whether a plain backward adds up in fp32 too, in `.grad` itself where it can.
     sums_in_fp32: bool = False
     update_in_backward: bool = False
 
+    @cached_property
+    def needs_noise(self) -> bool:
+        return self.stochastic_rounding or self.optimizer_state not in (None, "fp32")
+
     def state_format(self, own: state.StateFormat, fuses: bool) -> state.StateFormat:
         """For an optimizer that would keep the state of a half parameter in its `own` format."""
+        if self.optimizer_state is not None:
+            named = state.NAMED[self.optimizer_state]
+            return replace(named, rounds_weights=self.stochastic_rounding)
         if self.stochastic_rounding:
             return state.BF16 if fuses else state.FP32
         return own if self.masters is None else state.FP32
@@ -489,10 +497,10 @@ class Engine(ApexNames):
 
     def _launch_update(self, grads: list[Any], scales: Any, max_norm: float, shared: Any) -> None:
         """A replayed step calls this too, when all that is known of its gradients is given here."""
-        rounding, skip = self.rounding_state(), shared["skip"]
+        rounding = self.rounding_state() if self.options.needs_noise else None
         self.update_rows(grads, scales, max_norm, {"rounding": rounding, **shared})
         if rounding is not None:
-            rounding[1:].add_(1 if skip is None else skip == 0)
+            rounding[1:].add_(1 if shared["skip"] is None else shared["skip"] == 0)
 
     def update_rows(self, grads: list[Any], scales: Any, max_norm: float, shared: Any) -> None:
         """Those with a gradient. `scales` has one for the plain rows, and one for the others."""
@@ -526,7 +534,7 @@ class Engine(ApexNames):
         The seed is torch's. In a process group it is 0, since ranks that were seeded apart must
         still round their replicas alike.
         """
-        if not self.options.stochastic_rounding:
+        if not self.options.needs_noise:
             return None
         device = self.gradients.table.device
         if self.rounding is None:
@@ -536,7 +544,7 @@ class Engine(ApexNames):
         return self.rounding
 
     def resume_rounding(self, saved: Sequence[int] | None) -> None:
-        if saved and self.options.stochastic_rounding:
+        if saved and self.options.needs_noise:
             self.rounding = torch.tensor(saved, dtype=torch.int64, device="cpu")
 
     # ---- checkpoints ----
@@ -544,6 +552,8 @@ class Engine(ApexNames):
     def state_dict(self, own: Any) -> Any:
         """The optimizer's `own` state, with amp's part added."""
         if isinstance(own, dict):
+            if self.state_format.is_coded:
+                checkpoint.join_codes(own, self.optimizer)
             checkpoint.add_masters(own, {k: m.value() for k, m in self.table.master_at.items()})
             checkpoint.add_rounding(own, self.rounding_state())
         return own

@@ -86,6 +86,8 @@ class Prepared:
             master = masters.master_of(entry[1] if isinstance(entry, tuple) else entry)
             if master is not None and self._amp_stash.holds(master):
                 raise ValueError("some parameters appear in more than one parameter group")
+        if isinstance(param_group, dict):
+            self._amp_stash.state_format.check([param_group])
         count = len(groups)
         self._inherited("add_param_group")(param_group)
         for group in self._amp_stash.optimizer.param_groups[count:]:

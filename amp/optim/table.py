@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, groupby
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
@@ -89,6 +89,12 @@ class ParamTable:
             self.weights.append(param if master is None else master.weight)
         self.params += columns.params
         self.parts.append(Part(group, mastered, slice(start, len(self.weights)), columns))
+
+    def renumber(self, weights: Iterable[Tensor]) -> None:
+        """Key the rows by their places among `weights`, for an optimizer that holds only some."""
+        places = {id(weight): place for place, weight in enumerate(weights)}
+        for part in self.parts:
+            part.columns.keys[:] = [places[id(weight)] for weight in self.weights[part.rows]]
 
     def names(self, models: Sequence[nn.Module | None], rows: Sequence[int]) -> list[str]:
         """In the models' order. A weight of no known model goes by its place in the optimizer."""

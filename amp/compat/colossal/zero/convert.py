@@ -45,7 +45,9 @@ def convert_to_zero(
     else:
         layout, engine = config_keys.read_levels_1_and_2(keys, model, level)
         plan = ModelPlan(model, layout, plan_model(model, layout), slices=engine == 2)
-    stepping = config_keys.read_stepping(keys, plan.layout.dtype, max_norm=0 if level == 3 else 2.0)
+    stepping = config_keys.read_stepping(
+        keys, optimizer, plan.layout.dtype, max_norm=0 if level == 3 else 2.0
+    )
     check_optimizer(optimizer, model, plan.layout.group, plan.slices)
     keys.finish()
 
@@ -60,7 +62,7 @@ def convert_to_zero_v2(
     model_keys = Keys(model_config, config_keys.V2_MODEL, "model_config")
     optimizer_keys = Keys(optimizer_config, config_keys.V2_OPTIMIZER, "optimizer_config")
     plan = plan_v2(model, model_keys, "convert_to_zero_v2")
-    stepping = config_keys.read_v2_optimizer(optimizer_keys, plan.layout)
+    stepping = config_keys.read_v2_optimizer(optimizer_keys, optimizer, plan.layout)
     check_optimizer(optimizer, model, plan.layout.group, slices=True)
     model_keys.finish()
     optimizer_keys.finish()

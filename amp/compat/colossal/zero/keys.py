@@ -17,6 +17,8 @@ from amp.compat.colossal.scalers import BaseGradScaler, ConstantGradScaler, Dyna
 from amp.distributed.groups import device_for, require_group
 from amp.distributed.zero import Layout, Stepping
 from amp.kernels.formats import HALF_DTYPES
+from amp.optim.fused import check_state_format
+from amp.optim.state import checked_name
 from amp.scaling.schedule import checked_scale
 
 _SCALER = {
@@ -28,7 +30,7 @@ _SCALER = {
     "hysteresis": 2,
     "max_scale": 2**32,
 }
-STEPPING = (*_SCALER, "clip_grad_norm", "verbose")
+STEPPING = (*_SCALER, "clip_grad_norm", "optimizer_state", "verbose")
 LEVELS_1_AND_2 = (
     "communication_dtype",
     "compute_dtype",
@@ -140,7 +142,11 @@ class OptimizerPlan:
 
 
 def read_stepping(
-    keys: Keys, dtype: torch.dtype, max_norm: float = 0, model_key: str = "mp_parallel_mode"
+    keys: Keys,
+    optimizer: Any,
+    dtype: torch.dtype,
+    max_norm: float = 0,
+    model_key: str = "mp_parallel_mode",
 ) -> OptimizerPlan:
     """Only fp16 needs a scale, so the other dtypes get one only if the config speaks of it."""
     verbose = keys.flag("verbose")
@@ -152,7 +158,10 @@ def read_stepping(
         scaler = DynamicGradScaler(**{**_SCALER, **given})
     model_group = keys.take(model_key)
     check_group(model_key, model_group)
+    if (state := keys.take("optimizer_state")) is not None:
+        check_state_format(optimizer, checked_name(state))
     stepping = Stepping(
+        optimizer_state=state,
         scaler=scaler.loss_scaler,
         max_norm=checked_max_norm("clip_grad_norm", keys.left.pop("clip_grad_norm", max_norm)),
         model_group=resolve_group(model_group),
@@ -223,7 +232,7 @@ def read_v2_model(keys: Keys, model: nn.Module, shards_parameters: bool, caller:
     return replace(layout, offload=offload, reshard_blocks=shards_parameters)
 
 
-def read_v2_optimizer(keys: Keys, layout: Layout) -> OptimizerPlan:
+def read_v2_optimizer(keys: Keys, optimizer: Any, layout: Layout) -> OptimizerPlan:
     if keys.flag("cpu_offload") and not layout.offload:
         raise RuntimeError(
             "cpu_offload=True updates on the host, so the model must send its gradients there. "
@@ -234,7 +243,7 @@ def read_v2_optimizer(keys: Keys, layout: Layout) -> OptimizerPlan:
     if not 0 <= (keys.left.get("gpu_margin_mem_ratio") or 0) <= 1:
         raise ConfigError("gpu_margin_mem_ratio must lie between 0 and 1.")
     keys.expect("gpu_margin_mem_ratio", 0)
-    return read_stepping(keys, layout.dtype, model_key="mp_process_group")
+    return read_stepping(keys, optimizer, layout.dtype, model_key="mp_process_group")
 
 
 def _read_sharded(keys: Keys, model: nn.Module, dtype: torch.dtype, caller: str) -> Layout:

@@ -42,7 +42,7 @@ class ShardedOptimizer(OptimizerWrapper):
         check_wrappable(optimizer)
         model, halves = model_of(parameters_of(optimizer)), dealt_weights(optimizer)
         if model is not None:
-            plan = config_keys.read_stepping(keys, model.layout.dtype)
+            plan = config_keys.read_stepping(keys, optimizer, model.layout.dtype)
             model.check_sole_optimizer(optimizer)
             check_optimizer(optimizer, model.module, model.layout.group, slices=True)
             keys.finish()
@@ -53,7 +53,7 @@ class ShardedOptimizer(OptimizerWrapper):
                 "ShardedOptimizer shards the masters of half-precision weights, and this optimizer "
                 "has none. Use amp.convert_to_zero, which converts the model too."
             )
-        plan = config_keys.read_stepping(keys, halves[0].dtype, max_norm=2.0)
+        plan = config_keys.read_stepping(keys, optimizer, halves[0].dtype, max_norm=2.0)
         check_state_alike(optimizer, group)
         for key in ("partition_grad", "cpu_offload", "overlap_communication"):
             keys.expect(key, False)
@@ -146,7 +146,7 @@ class ShardedOptimizerV2(ShardedOptimizer):
                 f"sharded_model must be a ShardedModelV2, not a {type(sharded_model).__name__}."
             )
         keys = Keys(config, config_keys.V2_OPTIMIZER, "ShardedOptimizerV2")
-        plan = config_keys.read_v2_optimizer(keys, engine.layout)
+        plan = config_keys.read_v2_optimizer(keys, optimizer, engine.layout)
         engine.reshard()
         check_optimizer(optimizer, engine.module, engine.layout.group, slices=True)
         engine.check_sole_optimizer(optimizer)
