@@ -73,6 +73,7 @@ struct Launch {
   const float* scale;           // inputs are divided by it
   const int32_t* skip;          // non-zero: touch nothing
   const double* sum_sq;         // the squared global norm of the gradients
+  const double* norms;          // by key, each row's own `sum_sq`; not finite: leave the row
   const float* lr;              // replaces the learning rate among the numbers
   const int64_t* rounding;      // {seed, step}: round half results stochastically
   const int64_t* state_rounding;  // the same, but not for weights
@@ -84,6 +85,9 @@ struct Launch {
   bool outgrows_cache = false;  // set by the CPU driver
 
   AMP_INLINE bool skipped() const { return skip && *skip; }
+  AMP_INLINE bool skips(const Row& row) const {
+    return skipped() || (norms && norms[row.key] - norms[row.key] != 0);
+  }
   AMP_INLINE bool wants_sums() const { return sums || total || found_inf; }
 };
 

@@ -40,9 +40,21 @@ def run(
     shared: Mapping[str, Tensor],
 ) -> None:
     """Run `op` on what `validation.check_rows` returned. `shared` is on the rows' device."""
-    if groups:
+    if "norms" in shared:
+        _run_each_by_its_norm(op, groups, numbers, keys, dict(shared))
+    elif groups:
         uncast = _without_autocast(groups[0].columns[0][0].device)
         within(uncast, _run, op, groups, numbers, keys, shared)
+
+
+def _run_each_by_its_norm(
+    op: Op, groups: Sequence[Group], numbers: Any, keys: Any, shared: dict[str, Tensor]
+) -> None:
+    norms = shared.pop("norms")
+    skips = ~norms.isfinite() | shared.get("skip", False)
+    for alone in (each for group in groups for each in group.split([group.rows])):
+        key = alone.rows[0] if keys is None else keys[alone.rows[0]]
+        run(op, [alone], numbers, keys, shared | {"sum_sq": norms[key], "skip": skips[key]})
 
 
 @torch.no_grad()

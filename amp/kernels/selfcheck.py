@@ -125,6 +125,9 @@ def _results(
         shared["stats"][::2] = torch.inf
     if op is table.COPY_WHERE:
         shared["stats"][::2] = 0
+    if op in (table.SGD, table.ADAM_CODED) and not with_sums:
+        norms = torch.tensor([9, 4, 16, 0, torch.inf], dtype=torch.float64, device="cpu")
+        shared["norms"] = norms.to(device)
     if with_sums:
         shared["sums"] = filled(0, torch.float64, len(_ROWS), 2)
         shared["total"], shared["found_inf"] = filled(0, torch.float64), filled(0, torch.int32)

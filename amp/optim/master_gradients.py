@@ -146,6 +146,8 @@ class MasterGradients:
                 self.clear()
 
     def clear(self) -> None:
+        if self.place is Place.NOWHERE:
+            return
         if self.place is Place.EXPOSED:
             self._put([None] * len(self._params))
         self._hidden, self.place, self.scale = [], Place.NOWHERE, None

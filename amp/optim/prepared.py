@@ -66,10 +66,10 @@ class Prepared:
         own = getattr(self._amp_original, "zero_grad", None)
         if own is None or (set_to_none and own in _PLAIN_ZERO_GRADS):
             self._amp_stash.zero_grad(set_to_none)
-            return
-        clear = functools.partial(self._inherited("zero_grad"), *args, **kwargs)
-        if fallback.clears(self._amp_stash, clear):
-            self._amp_stash.zero_grad(set_to_none, masters_only=True)
+        else:
+            clear = functools.partial(self._inherited("zero_grad"), *args, **kwargs)
+            if fallback.clears(self._amp_stash, clear):
+                self._amp_stash.zero_grad(set_to_none, masters_only=True)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = param_group.get("params") if isinstance(param_group, dict) else None

@@ -65,14 +65,15 @@ class Batch(NamedTuple):
             more["lr"], lr = lr.detach().float(), 0.0
         sign = -1.0 if group.get("maximize") else 1.0
         numbers = (float(lr), group["weight_decay"], sign, self.max_norm, decoupled, *numbers)
-        keys = self._add_noise(more) if self.shared.get("rounding") is not None else None
+        goes_by_key = self.shared.get("rounding") is not None or "norms" in self.shared
+        keys = self._add_noise(more) if goes_by_key else None
         lists: list[Any] = [self.grads, self.stored, self.companions, *state]
         if not self.launcher.tries(op, lists, numbers, keys, shared := self.shared | more):
             self._bring_home(op, lists)
             self.launcher(op, lists, numbers, keys, **shared)
 
     def _add_noise(self, more: dict[str, Tensor | None]) -> list[int]:
-        """Say what the step's rounding noise is for, and return the keys of its streams."""
+        """Say what the step's rounding noise is for, and return the rows' keys."""
         more["state_rounding"] = self.shared["rounding"]
         if not self.state_format.rounds_weights:
             more["rounding"] = None
@@ -117,9 +118,9 @@ class Rule:
     def columns(
         self, states: dict[Tensor, Any], names: Sequence[str], batch: Batch, start: float = 0.0
     ) -> list[list[Tensor]] | None:
-        """One list per name, made on first use. None if that use is a skipped step."""
+        """A list for each of two or more names, made on first use. None if that is skipped."""
         try:
-            return [list(map(itemgetter(name), batch.states)) for name in names]
+            return list(map(list, zip(*map(itemgetter(*names), batch.states), strict=True)))
         except (KeyError, TypeError):
             if batch.known_to_skip():
                 return None

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <iterator>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -103,6 +104,13 @@ const CpuBackend* cpu_backends() {
 void run_on_cpu(const CpuKernel& kernel, const Launch& given, const Row* rows, size_t count,
                 int threads) {
   if (given.skipped()) return;
+  std::vector<Row> kept;
+  if (given.norms) {
+    std::copy_if(rows, rows + count, std::back_inserter(kept),
+                 [&](const Row& row) { return !given.skips(row); });
+    rows = kept.data();
+    count = kept.size();
+  }
   int64_t elements = 0;
   for (size_t r = 0; r < count; ++r) elements += rows[r].size;
   Launch launch = given;

@@ -47,7 +47,7 @@ __device__ Partial reduce_range(const Partial* partials, int64_t count, bool sec
 template <class Op>
 __global__ void advance_rows(const __grid_constant__ Launch launch,
                              const __grid_constant__ Table table) {
-  if (launch.skipped() || static_cast<int>(threadIdx.x) >= table.count) return;
+  if (static_cast<int>(threadIdx.x) >= table.count || launch.skips(table.rows[threadIdx.x])) return;
   Op::advance(launch, table.rows[threadIdx.x]);
 }
 
@@ -57,10 +57,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     apply_chunks(const __grid_constant__ Launch launch, const __grid_constant__ Table table,
                  Partial* of_chunk) {
   constexpr Signature kSignature = Op::signature();
-  if (launch.skipped()) return;
   const int r = table.row_of(blockIdx.x);
   const int64_t begin = table.begin_of(r, blockIdx.x);
   const Row& row = table.rows[r];
+  if (launch.skips(row)) return;
 
   // One thread works out the op's constants: they take double-precision powers.
   __shared__ alignas(Op) unsigned char storage[sizeof(Op)];

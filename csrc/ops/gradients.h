@@ -14,9 +14,10 @@ AMP_INLINE float inverse_scale(const Launch& launch) {
 }
 
 // The factor of torch's clip_grad_norm_. A max_norm of zero means no clipping.
-AMP_INLINE float clip_factor(const Launch& launch, double max_norm) {
-  if (!launch.sum_sq || max_norm <= 0) return 1.0f;
-  const double factor = max_norm / (sqrt(*launch.sum_sq) + 1e-6);
+AMP_INLINE float clip_factor(const Launch& launch, const Row& row, double max_norm) {
+  const double* sum_sq = launch.norms ? launch.norms + row.key : launch.sum_sq;
+  if (!sum_sq || max_norm <= 0) return 1.0f;
+  const double factor = max_norm / (sqrt(*sum_sq) + 1e-6);
   return factor > 1 ? 1.0f : static_cast<float>(factor);
 }
 
@@ -33,9 +34,9 @@ struct Scale : NoRowWork {
 
   float factor;
 
-  AMP_INLINE Scale(const Launch& launch, const Row&, int64_t)
+  AMP_INLINE Scale(const Launch& launch, const Row& row, int64_t)
       : factor(static_cast<float>(launch.numbers[kFactor]) * inverse_scale(launch) *
-               clip_factor(launch, launch.numbers[kMaxNorm])) {}
+               clip_factor(launch, row, launch.numbers[kMaxNorm])) {}
 
   template <class Cursor>
   AMP_INLINE void operator()(Cursor& at) const {

@@ -25,7 +25,8 @@ struct Update {
       : lr(static_cast<float>(learning_rate(launch))),
         decay(number(launch, kWeightDecay)),
         unscale(inverse_scale(launch)),
-        grad_factor(number(launch, kGradFactor) * clip_factor(launch, launch.numbers[kMaxNorm])),
+        grad_factor(number(launch, kGradFactor) *
+                    clip_factor(launch, row, launch.numbers[kMaxNorm])),
         decoupled(launch.numbers[kDecoupled] != 0),
         noise(launch, row, begin) {}
 
@@ -240,7 +241,7 @@ struct NovoGrad : Averaging<5> {
     const double* stats = launch.stats + 2 * row.index;
     const double norm = (flags & kInfinityNorm ? stats[1] : sqrt(stats[0])) *
                         fabs(launch.numbers[kGradFactor]) *
-                        clip_factor(launch, launch.numbers[kMaxNorm]);
+                        clip_factor(launch, row, launch.numbers[kMaxNorm]);
     const bool seeds = row.scalar<float>(kStep) == 1 && !(flags & kStartAtZero);
     const double old = seeds ? norm : row.scalar<float>(kNorm), beta = launch.numbers[kBeta2];
     row.scalar<float>(kNorm) =

@@ -91,6 +91,7 @@ class Plan {
       if (name == "scale") bind(launch.scale, name, tensor, 1);
       else if (name == "skip") bind(launch.skip, name, tensor, 1);
       else if (name == "sum_sq") bind(launch.sum_sq, name, tensor, 1);
+      else if (name == "norms") bind(launch.norms, name, tensor, keys_used(), true);
       else if (name == "lr") bind(launch.lr, name, tensor, 1);
       else if (name == "rounding") bind(launch.rounding, name, tensor, 2);
       else if (name == "state_rounding") bind(launch.state_rounding, name, tensor, 2);
@@ -101,7 +102,14 @@ class Plan {
       else if (name == "histogram") bind(launch.histogram, name, tensor, kHistogramBins * n);
       else throw py::value_error("no kernel takes a tensor called " + name);
     }
+    if (launch.norms && launch.wants_sums()) throw py::value_error("`norms` gives no sums");
     return launch;
+  }
+
+  int64_t keys_used() const {
+    int64_t count = 0;
+    for (const Row& row : rows) count = std::max(count, int64_t{row.key} + 1);
+    return count;
   }
 
   template <class T>

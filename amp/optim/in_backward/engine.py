@@ -152,15 +152,9 @@ class InBackwardEngine(Engine):
         in_order = list(map(grads.__getitem__, self._by_key))
         launch = self.gradients.table.launch
         launch(ops.SCALE, [in_order, None, None], (1, 0), scale=scale, sums=self._sums)
-        norms = self._sums[:, 0] / self.shares.squares
-        for row, grad in enumerate(grads):
-            if grad is not None:
-                own = norms[self._keys[row]]
-                skip = self._skip | ~own.isfinite()
-                shared = {"skip": skip, "sum_sq": own, "rounding": self.rounding_state()}
-                alone = [None] * len(grads)
-                alone[row] = grad
-                self.update_rows(alone, (scale, scale), self.max_norm, shared)
+        norms = self._sums[:, 0] / self.shares.squares  # which max_norm then bounds
+        shared = {"skip": self._skip, "norms": norms, "rounding": self.rounding_state()}
+        self.update_rows(grads, (scale, scale), self.max_norm, shared)
 
     def _conclude(self) -> None:
         ledger = self.gradients.ledger

@@ -1,6 +1,8 @@
 """`update_in_backward=True`, against the ordinary step and against float64."""
 
+import contextlib
 import copy
+import functools
 import gc
 import math
 import pickle
@@ -13,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp
+from amp.kernels import backends
 from amp.optim.in_backward import sweep
 from tests.L0.optim.test_no_waiting import waiting_forbidden
 from tests.rig import assert_identical, backward, everything, imitate_gpu, mlp, mlp_loss, start
@@ -36,6 +39,12 @@ OPTIMIZERS = {
 @pytest.fixture(autouse=True)
 def _small_buckets(monkeypatch):
     monkeypatch.setattr(sweep, "SMALLEST_BUCKET", 1)
+
+
+@pytest.fixture(params=["native", "torch"])
+def backend(request):
+    with backends.forced("torch") if request.param == "torch" else contextlib.nullcontext():
+        yield
 
 
 def prepared(build=mlp, recipe="auto", make=torch.optim.AdamW, early=True, **more):
@@ -66,6 +75,21 @@ def assert_same_as_ordinary(build, loss_of, *args, steps=4):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_without_clipping_it_has_the_bits_of_the_ordinary_step(recipe, make, device):
     assert_same_as_ordinary(lambda: mlp(device), mlp_loss, recipe, OPTIMIZERS[make])
+
+
+@pytest.mark.parametrize("state", ["8bit", "bf16"])
+@pytest.mark.parametrize("recipe", ["auto", "stochastic"])
+def test_narrow_state_has_the_same_bits_and_stays_with_its_tensor(recipe, state, backend, device):
+    warnings.filterwarnings("ignore", "The gradients of")
+    build, results = functools.partial(Dots, device, (4096, 5000, 48)), []
+    for early in (True, False):
+        model, optimizer = prepared(build, recipe, early=early, optimizer_state=state)
+        for factors in [(1, 2, 3), (0.3, 0.2, 0.1), (1, math.inf, 1)][: 2 + early]:
+            optimizer.zero_grad()
+            give(model, optimizer, *factors)
+        results.append([model.parts[1].detach(), dict(optimizer.state[model.parts[1]])])
+        amp.reset()
+    assert_identical(*results)
 
 
 def test_a_plain_loop_needs_no_change():
@@ -159,9 +183,9 @@ def test_a_detached_use_in_a_recomputed_block_warns_and_is_right_from_then_on():
 class Dots(nn.Module):
     """Each tensor's gradient is the input with its place."""
 
-    def __init__(self, device="cpu"):
+    def __init__(self, device="cpu", sizes=(4, 12, 48)):
         super().__init__()
-        self.parts = nn.ParameterList(torch.zeros(n, device=device) for n in (4, 12, 48))
+        self.parts = nn.ParameterList(torch.zeros(n, device=device) for n in sizes)
 
     def forward(self, grads):
         return sum(map(_Given.apply, self.parts, grads))
@@ -192,7 +216,10 @@ def descent(params):
 
 
 @pytest.mark.parametrize("recipe", ["auto", "O0", "O2"])
-def test_each_tensor_is_clipped_to_its_share(recipe, device):
+@pytest.mark.parametrize("smallest_bucket", [1, 100])
+@pytest.mark.covering(2)
+def test_each_tensor_is_clipped_to_its_share(recipe, smallest_bucket, backend, device, monkeypatch):
+    monkeypatch.setattr(sweep, "SMALLEST_BUCKET", smallest_bucket)
     warnings.filterwarnings("ignore", "The gradients of")
     model, optimizer = prepared(lambda: Dots(device), recipe, descent, max_grad_norm=2.0)
     sizes = [p.numel() for p in model.parts]
