@@ -12,6 +12,7 @@ from benchmarks import (
     architectures,
     auto,
     fp8,
+    in_backward,
     low_bit,
     models,
     recipes,
@@ -25,7 +26,7 @@ from benchmarks import (
 )
 
 _OF_STEPS = tail, whole_step, auto, recipes, reference, models, wrappers
-_OF_FEATURES = trainer, train_step, low_bit, fp8
+_OF_FEATURES = trainer, train_step, low_bit, in_backward, fp8
 SUITES = {
     suite.__name__: suite for module in (*_OF_STEPS, *_OF_FEATURES) for suite in module.SUITES
 }

@@ -113,7 +113,8 @@ def state_decay(device: torch.device, rounds: int) -> Iterator[Result]:
 
 def losses(work: str, train: Callable[..., float], seeds: int) -> Iterator[Result]:
     exact = [train(seed=seed, opt_level="O0") for seed in range(seeds)]
-    for name, settings in SETTINGS.items():
+    early = {f"{OURS}, in backward": {**SETTINGS[OURS], "update_in_backward": True}}
+    for name, settings in (SETTINGS | early).items():
         found = [train(seed=seed, half_dtype="bf16", **settings) for seed in range(seeds)]
         pairs = list(zip(found, exact, strict=True))
         detail = ", ".join(f"{own:.4f} / {other:.4f}" for own, other in pairs)

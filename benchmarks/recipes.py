@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import amp
+from amp.torch_internals.tensors import ignoring_subclasses
 from benchmarks import tail_peers
 from benchmarks.tail import gpt2_shapes
 from benchmarks.timing import Contender, Result, now, race, ratio
@@ -72,6 +73,7 @@ PEERS = {
 }
 
 
+@ignoring_subclasses
 def tensor_bytes() -> int:
     gc.collect()
     tensors = [item for item in gc.get_objects() if torch.Tensor in type(item).__mro__]
