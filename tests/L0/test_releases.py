@@ -8,29 +8,26 @@ import torch
 import amp
 from tests.stored import runs
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*finite"),
-    pytest.mark.parametrize("release", runs.RELEASES, ids=lambda path: path.name),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*finite")
 
 
-def stored(release, name):
-    return torch.load(release / f"{name}.pt", weights_only=True)
+def stored(name):
+    return torch.load(runs.folder_of(name) / f"{name}.pt", weights_only=True)
 
 
 @pytest.mark.parametrize("name", runs.ONE_PROCESS)
-def test_checkpoints(release, name):
-    files, run = stored(release, name), runs.ONE_PROCESS[name]()
+def test_checkpoints(name):
+    files, run = stored(name), runs.ONE_PROCESS[name]()
     run.load(files["checkpoint"])
-    runs.assert_same(run.state(), stored(release, name)["checkpoint"])
+    runs.assert_same(run.state(), stored(name)["checkpoint"])
     run.train(runs.AFTER)
     runs.assert_same(run.state(), files["later"])
 
 
 @pytest.mark.parametrize("saved_again", [False, True])
 @pytest.mark.parametrize("name", runs.ONE_PROCESS)
-def test_whole_pickles(release, name, saved_again):
-    files, run = stored(release, name), runs.ONE_PROCESS[name]()
+def test_whole_pickles(name, saved_again):
+    files, run = stored(name), runs.ONE_PROCESS[name]()
     pair = torch.load(io.BytesIO(bytes(files["pickle"].tolist())), weights_only=False)
     if saved_again:
         torch.save(pair, again := io.BytesIO())
@@ -42,10 +39,10 @@ def test_whole_pickles(release, name, saved_again):
     runs.assert_same(run.state(), files["later"])
 
 
-def test_a_sharded_checkpoint_of_one_process(release):
+def test_a_sharded_checkpoint_of_one_process():
     name = "O3-stochastic"
     torch.manual_seed(1)  # the seed of the rounding has to come from the checkpoint
     run = runs.ONE_PROCESS[name]()
-    assert amp.load_sharded(release / name, run.model, run.optimizer) == name
+    assert amp.load_sharded(runs.folder_of(name) / name, run.model, run.optimizer) == name
     run.train(runs.AFTER)
-    runs.assert_same(run.state(), stored(release, name)["later"])
+    runs.assert_same(run.state(), stored(name)["later"])

@@ -3,6 +3,7 @@
 import io
 import sys
 import warnings
+from itertools import filterfalse
 from pathlib import Path
 
 import torch
@@ -15,6 +16,8 @@ from tests.stored import runs
 
 def in_one_process(folder):
     for name, build in runs.ONE_PROCESS.items():
+        if runs.folder_of(name):
+            continue
         amp.reset()
         torch.manual_seed(0)
         run = build()
@@ -45,7 +48,7 @@ if __name__ == "__main__":
     target.mkdir()
     in_one_process(target)
     pool = Pool(2)
-    for key in runs.TWO_RANKS:
+    for key in filterfalse(runs.folder_of, runs.TWO_RANKS):
         errors = pool.run("tests.stored.record", "on_two_ranks", {"folder": target, "name": key})
         assert not errors, "\n".join(errors)
     pool.close()

@@ -1,7 +1,8 @@
 """Short runs through every front door, whose files a release has written to this folder.
 
-To record a release, run `python -m tests.stored.record FOLDER` on a checkout of it. Never record
-an old folder again. Pickles name the classes in here, so those have to stay.
+To record a release, run `python -m tests.stored.record FOLDER` on a checkout of it. That writes
+the runs which no folder has yet. Never record an old folder again.
+Pickles name the classes in here, so those have to stay.
 """
 
 import copy
@@ -16,7 +17,6 @@ import amp
 from amp.compat import colossal
 from amp.compat.apex import fp16_optimizer, optimizers
 
-RELEASES = [Path(__file__).with_name("v1")]
 BEFORE, AFTER, OVERFLOWS = range(4), range(4, 9), (1, 6)
 
 
@@ -33,6 +33,19 @@ class Elementwise(nn.Module):
         self.norm(torch.stack([x, x + 2]))
         hidden = (self.first * x - self.second).float() * self.norm.weight + self.norm.bias
         return (hidden * hidden).sum() / 16
+
+
+class Wide(nn.Module):
+    """The same, with a tensor that is large enough for 8-bit moments."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Parameter(torch.arange(4100.0).reshape(205, 20) / 4096 - 0.4)
+        self.second = nn.Parameter(torch.arange(20.0) / 37)
+
+    def forward(self, x):
+        hidden = self.first.float() * x
+        return ((hidden * hidden).sum() + (self.second.float() * x).sum()) / 16
 
 
 class SignDescent(torch.optim.Optimizer):
@@ -56,11 +69,12 @@ class Run:
     optimizer: object
     door: str  # what runs its backward: "amp", "optimizer" or "loss"
     options: dict = field(default_factory=dict)
+    passes: int = 2
 
     def train(self, steps, rank=0):
         for step in steps:
             self.optimizer.zero_grad()
-            for part in range(2):
+            for part in range(self.passes):
                 x = (torch.arange(20.0) * (step + part + rank + 1) % 7 - 3) / 4
                 overflows = step in OVERFLOWS and self.door != "loss"
                 self.backward(self.model(x.to(**self.options)) * (torch.inf if overflows else 1))
@@ -100,6 +114,13 @@ def initialized(level, make=adamw, **settings):
     return Run(model, optimizer, "amp")
 
 
+def wide(level, make=adamw, **settings):
+    model = Wide()
+    options = {"opt_level": level, "max_grad_norm": 0.5, "verbosity": 0, **BF16, **settings}
+    passes = 1 if settings.get("update_in_backward") else 2
+    return Run(*amp.initialize(model, make(model.parameters()), **options), "amp", passes=passes)
+
+
 def naive():
     model = Elementwise()
     config = {**SCHEDULE, "clip_grad_norm": 0.5}
@@ -120,9 +141,9 @@ def apex_wrapper(params):
     return fp16_optimizer.FP16_Optimizer(adamw(params), 1, True, schedule, verbose=False)
 
 
-def zero(level):
-    model = Elementwise()
-    config = {**SCHEDULE, "clip_grad_norm": 0.5, "compute_dtype": torch.float16}
+def zero(level, build=Elementwise, **more):
+    model = build()
+    config = {**SCHEDULE, "clip_grad_norm": 0.5, "compute_dtype": torch.float16, **more}
     return Run(*amp.convert_to_zero(model, adamw(model.parameters()), level, config), "optimizer")
 
 
@@ -147,8 +168,21 @@ ONE_PROCESS = {
     "apex-adam": partial(
         cast_by_hand, torch.float16, partial(optimizers.FusedAdam, master_weights=True), "loss"
     ),
+    "auto": partial(initialized, "auto", **BF16),
+    "auto-8bit": partial(wide, "auto", optimizer_state="8bit"),
+    "O2-bf16-state": partial(wide, "O2", sgd, optimizer_state="bf16"),
+    "O3-8bit-in-backward": partial(
+        wide, "O3", stochastic_rounding=True, optimizer_state="8bit", update_in_backward=True
+    ),
 }
 TWO_RANKS = {f"zero-{level}": partial(zero, level) for level in (1, 2, 3)}
+TWO_RANKS["zero-2-8bit"] = partial(zero, 2, Wide, optimizer_state="8bit")
+
+
+def folder_of(name):
+    """That of the release which first had this run, or None."""
+    files = Path(__file__).parent.glob("v*/*.pt")
+    return next((file.parent for file in files if file.stem in (name, f"{name}-0")), None)
 
 
 def assert_same(actual, expected, path="state"):
@@ -160,6 +194,7 @@ def assert_same(actual, expected, path="state"):
         for index, pair in enumerate(zip(actual, expected, strict=True)):
             assert_same(*pair, f"{path}[{index}]")
     elif isinstance(expected, torch.Tensor):
-        assert (actual.dtype, actual.tolist()) == (expected.dtype, expected.tolist()), path
+        assert (type(actual), actual.dtype) == (type(expected), expected.dtype), path
+        assert actual.double().tolist() == expected.double().tolist(), path
     else:
         assert actual == expected, path

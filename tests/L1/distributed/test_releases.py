@@ -12,8 +12,8 @@ from tests.stored import runs
 
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("name", runs.TWO_RANKS)
-@pytest.mark.parametrize("release", runs.RELEASES, ids=lambda path: path.name)
-def test_checkpoints(ranks, release, name, sharded):
+def test_checkpoints(ranks, name, sharded):
+    release = runs.folder_of(name)
     warnings.filterwarnings("ignore", ".*finite")
     files = torch.load(release / f"{name}-{dist.get_rank()}.pt", weights_only=True)
     run = runs.TWO_RANKS[name]()
