@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import io
 import os
+import sys
 import sysconfig
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,8 +29,9 @@ _LIBRARIES = tuple(
         os.path.dirname(os.path.dirname(__file__)),
     )
 )
-_DEPTH = 5
-_LARGEST = 256  # a container with more entries is data, and no setting
+_DEPTH = 6  # from a function or a module
+LARGEST = 4096  # entries of a container, each of which every replay looks at
+_UNNAMED = ("forward", "__call__", "__getattr__", "__getitem__", "__enter__", "__wrapped__")
 _ABSENT = object()
 
 
@@ -44,7 +48,10 @@ class Slot(NamedTuple):
 
 
 class Reach:
-    """All the attributes of a model, and of any other object those that the code names."""
+    """Of an object, the attributes that the user's code names.
+
+    A model is taken `whole`, and so is an object on which a library's method is called.
+    """
 
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self.tables: list[tuple[str, dict[Any, Any]]] = []
@@ -53,61 +60,70 @@ class Reach:
         self.modules: list[nn.Module] = []
         self.generators: list[Any] = []
         self.iterators: list[str] = []
+        self.too_large: list[str] = []
+        self.names = set(_UNNAMED)
         self._seen: dict[Any, Any] = {}
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
-        self._names: set[str] = set()
-        # Twice, since a function that is found late may name attributes of an earlier object.
-        for _ in range(2):
+        named = 0
+        # A function that is found late may name attributes of an earlier object.
+        while named < (named := len(self.names)):
             self._depths: dict[int, tuple[int, Any]] = {}
+            self._functions: deque[FunctionType] = deque()
             self._visit("the step", function, _DEPTH, False)
             for value in arguments:
                 self._visit(type(value).__name__, value, _DEPTH, False)
+            while self._functions:
+                self._function(self._functions.popleft())
 
     def _is_new(self, value: Any, key: Any = None) -> bool:
         is_new = (id(value), key) not in self._seen
         self._seen[id(value), key] = value
         return is_new
 
-    def _visit(self, name: str, value: Any, depth: int, in_model: bool) -> None:
+    def _visit(self, name: str, value: Any, depth: int, whole: bool) -> None:
+        depth = _DEPTH if isinstance(value, nn.Module | FunctionType) else depth
         if isinstance(value, nests.PLAIN) or self._depths.get(id(value), (-1,))[0] >= depth:
             return
         self._depths[id(value)] = depth, value  # held, so that its id stays its own
         if isinstance(value, Tensor):
             self.tensors.setdefault(id(value), (name, value))
+        elif isinstance(value, FunctionType):
+            self._functions.append(value)
         elif randomness.is_generator(value):
             self.generators += [value] * self._is_new(value)
         elif isinstance(value, nn.Module):
-            if self._is_new(value):
-                self.modules.append(value)
-                self._table(name, vars(value), _DEPTH, True)
-                self._visit(name, inspect.getattr_static(value, "forward"), 2, False)
+            self.modules += [value] * self._is_new(value)
+            self._table(name, vars(value), depth, True)
+            self._visit(type(value).__name__, type(value), depth, False)
         elif isinstance(value, Iterator):
-            self.iterators += [name] * (not (in_model or isinstance(value, io.IOBase)))
+            self.iterators += [name] * (not (whole or isinstance(value, io.IOBase)))
         elif depth:
-            self._look_into(name, value, depth - 1, in_model)
+            self._look_into(name, value, depth - 1, whole)
 
-    def _look_into(self, name: str, value: Any, depth: int, in_model: bool) -> None:
-        if isinstance(value, FunctionType):
-            self._function(value, depth)
+    def _look_into(self, name: str, value: Any, depth: int, whole: bool) -> None:
+        is_array = isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+        if is_array or isinstance(value, dict | list | tuple | deque | set):
+            if (value.size if is_array else len(value)) > LARGEST:
+                self.too_large += [name] * (not whole)
+            elif is_array:
+                self._slot(value, None, Slot(name, value.tobytes))
+            else:
+                (self._table if isinstance(value, dict) else self._items)(name, value, depth, whole)
         elif isinstance(value, MethodType):
-            self._visit(name, value.__func__, depth + 1, in_model)
-            self._visit("self", value.__self__, depth + 1, in_model)
+            self._visit(name, value.__func__, depth + 1, whole)
+            self._visit("self", value.__self__, depth + 1, whole or self._is_hidden(value.__func__))
         elif isinstance(value, partial):
             for part in (value.func, *value.args, *value.keywords.values()):
-                self._visit(type(part).__name__, part, depth + 1, in_model)
-        elif isinstance(value, dict):
-            if len(value) <= _LARGEST * (16 if in_model else 1):
-                self._table(name, value, depth, in_model)
-        elif isinstance(value, list | tuple):
-            if len(value) <= _LARGEST:
-                self._sequence(name, value, depth, in_model)
+                self._visit(type(part).__name__, part, depth + 1, whole)
         elif isinstance(value, ModuleType):
             if self._is_users(value.__name__, vars(value).get("__file__") or "<frozen"):
                 self._attributes(name, value, depth)
-        elif hasattr(value, "__dict__") and (home := type(value).__module__.split(".")[0]) != "amp":
+        elif (home := str(type(value).__module__).partition(".")[0]) != "amp":
             is_tool = home == "torch" or isinstance(value, type | Optimizer | LRScheduler)
-            if in_model and not is_tool:
+            methods = (inspect.getattr_static(type(value), key, None) for key in self.names)
+            if not is_tool and _own(value) and (whole or any(map(self._is_hidden, methods))):
                 self._table(name, vars(value), depth, True)
+                self._visit(type(value).__name__, type(value), _DEPTH, False)
             else:
                 self._attributes(name, value, depth)
 
@@ -115,63 +131,97 @@ class Reach:
         is_home = (module or "").partition(".")[0] == self._package not in ("amp", "torch")
         return is_home or not is_library(file)
 
-    def _table(self, name: str, table: dict[Any, Any], depth: int, in_model: bool) -> None:
+    def _is_hidden(self, method: Any) -> bool:
+        """Whether it is a library's, whose code is not read."""
+        if isinstance(method := _function_of(method), FunctionType):
+            method = inspect.unwrap(method)
+        return isinstance(method, FunctionType) and not self._is_users(
+            method.__globals__.get("__name__"), method.__code__.co_filename
+        )
+
+    def _slot(self, owner: Any, key: Any, slot: Slot) -> None:
+        self.slots += [slot] * self._is_new(owner, key)
+
+    def _table(self, name: str, table: dict[Any, Any], depth: int, whole: bool) -> None:
         if self._is_new(table):
             self.tables.append((name, table))
         for key, item in list(table.items()):
             # A module keeps its children and weights in tables that are no part of their names.
-            is_inner = in_model and isinstance(item, dict) and str(key).startswith("_")
-            self._visit(name if is_inner else f"{name}.{key}", item, depth, in_model)
+            is_inner = whole and isinstance(item, dict) and str(key).startswith("_")
+            self._visit(name if is_inner else f"{name}.{key}", item, depth, whole)
 
-    def _sequence(self, name: str, items: Any, depth: int, in_model: bool) -> None:
-        if isinstance(items, list) and self._is_new(items):
-            read = partial(_entries, items, len(items))
-            self.slots.append(Slot(name, read, partial(items.__setitem__, slice(None))))
-        for index, item in enumerate(items):
-            self._visit(f"{name}[{index}]", item, depth, in_model)
+    def _items(self, name: str, items: Any, depth: int, whole: bool) -> None:
+        if not isinstance(items, tuple):
+            write = partial(items.__setitem__, slice(None)) if isinstance(items, list) else None
+            self._slot(items, None, Slot(name, partial(tuple, items), write))
+        for index, item in enumerate(tuple(items)):
+            self._visit(f"{name}[{index}]", item, depth, whole)
 
     def _attributes(self, name: str, owner: Any, depth: int) -> None:
-        for key in sorted({*self._names, "__call__"}):
-            found = inspect.getattr_static(owner, key, _ABSENT)
-            if key in vars(owner) and not isinstance(owner, type):
-                self._entry(f"{name}.{key}", vars(owner), key, depth)
-            elif isinstance(found, FunctionType | property):
-                self._visit(key, getattr(found, "fget", found), depth, False)
-            elif isinstance(found, (Tensor, *nests.PLAIN)) and self._is_new(owner, key):
-                self.slots.append(Slot(f"{name}.{key}", partial(getattr, owner, key, _ABSENT)))
+        own = {} if isinstance(owner, type) else _own(owner)
+        for key in sorted(self.names):
+            if key in own:
+                self._entry(f"{name}.{key}", own, key, depth)
+                continue
+            found = _function_of(inspect.getattr_static(owner, key, _ABSENT))
+            is_value = isinstance(found, MemberDescriptorType) or not hasattr(found, "__get__")
+            if isinstance(found, FunctionType):
+                self._visit(key, found, depth, False)
+            elif found is not _ABSENT and is_value and not key.startswith("__"):
+                read = partial(getattr, owner, key, _ABSENT)
+                self._slot(owner, key, Slot(f"{name}.{key}", read))
+                self._visit(f"{name}.{key}", read(), depth, False)
 
     def _entry(self, name: str, table: dict[str, Any], key: str, depth: int) -> None:
-        if self._is_new(table, key):
-            read, write = partial(table.get, key, _ABSENT), partial(table.__setitem__, key)
-            self.slots.append(Slot(name, read, write))
+        read, write = partial(table.get, key, _ABSENT), partial(table.__setitem__, key)
+        self._slot(table, key, Slot(name, read, write))
         self._visit(name, table[key], depth, False)
 
-    def _function(self, function: FunctionType, depth: int) -> None:
-        self._visit(function.__name__, vars(function).get("__wrapped__"), depth + 1, False)
+    def _function(self, function: FunctionType) -> None:
+        self._visit(function.__name__, vars(function).get("__wrapped__"), _DEPTH, False)
         code = function.__code__
         if not self._is_users(function.__globals__.get("__name__"), code.co_filename):
             return
-        self._names |= (names := _names_in(code))
+        attributes, variables, imports = _names_in(code)
+        self.names |= attributes
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             read = partial(getattr, cell, "cell_contents")
             try:
                 value = read()
             except ValueError:  # not assigned yet
                 continue
-            if self._is_new(cell):
-                self.slots.append(Slot(name, read, partial(setattr, cell, "cell_contents")))
-            self._visit(name, value, depth, False)
-        for name in sorted(names & function.__globals__.keys()):
-            self._entry(name, function.__globals__, name, depth)
-        self._visit("a default argument", function.__defaults__, depth, False)
+            self._slot(cell, None, Slot(name, read, partial(setattr, cell, "cell_contents")))
+            self._visit(name, value, _DEPTH, False)
+        for name in sorted(variables & function.__globals__.keys()):
+            self._entry(name, function.__globals__, name, _DEPTH)
+        for name in sorted(imports):
+            self._visit(name, sys.modules.get(name), _DEPTH, False)
+        for defaults in (function.__defaults__, function.__kwdefaults__):
+            self._visit("a default argument", defaults, _DEPTH, False)
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(const) for const in code.co_consts if isinstance(const, CodeType))
-    return set(code.co_names).union(*inner)
+def _own(value: Any) -> Any:
+    """Its `__dict__`, with no call of a `__getattr__`."""
+    return vars(value) if type(value).__dictoffset__ else {}
 
 
-def _entries(items: list[Any], length: int) -> tuple[Any, ...]:
-    """A list may grow, as a log does. But a tensor in it would be the graph's own memory."""
-    has_new_tensor = len(items) > length and isinstance(items[-1], Tensor)
-    return tuple(items if has_new_tensor else items[:length])
+def _function_of(member: Any) -> Any:
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    return member.fget if isinstance(member, property) else member
+
+
+@lru_cache(1024)
+def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str]]:
+    """Of attributes, of globals and of imported modules. `output.loss` is no global `loss`."""
+    attributes, variables, imports = found = set[str](), set[str](), set[str]()
+    for step in dis.get_instructions(code):
+        if step.opcode in dis.hasname:
+            is_global = step.opname.endswith(("_GLOBAL", "LOAD_NAME"))
+            kind = variables if is_global else attributes
+            (imports if step.opname == "IMPORT_NAME" else kind).add(step.argval)
+    if {"getattr", "setattr", "vars"} & variables:
+        attributes.update(const for const in code.co_consts if isinstance(const, str))
+    for inner in (const for const in code.co_consts if isinstance(const, CodeType)):
+        list(map(set.update, found, _names_in(inner)))
+    return found

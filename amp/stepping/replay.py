@@ -175,6 +175,9 @@ class Replayer:
         if reach.iterators:
             name = reach.iterators[0]
             plan.refusal = f"it draws from `{name}`. Pass the batch as an argument", None
+        elif reach.too_large:
+            name = reach.too_large[0]
+            plan.refusal = f"`{name}` is too large to watch for changes. Make it a tensor", None
         elif rehearsal.obstacle is not None:
             plan.refusal = rehearsal.obstacle, None
         elif (change := surroundings.change_by_call()) is not None:

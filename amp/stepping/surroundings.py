@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain, compress
-from operator import attrgetter, itemgetter, ne
+from operator import attrgetter, is_, itemgetter, ne
 from typing import Any
 
 import torch
@@ -146,7 +146,8 @@ def _same(now: Any, before: Any) -> bool:
     if now is before:
         return True
     if type(now) is tuple is type(before):
-        return len(now) == len(before) and all(map(_same, now, before))
+        is_alike = all(map(is_, now, before)) or all(map(_same, now, before))
+        return len(now) == len(before) and is_alike
     return type(now) is type(before) and isinstance(now, nests.PLAIN) and now == before
 
 

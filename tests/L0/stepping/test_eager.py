@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import itertools
+import queue
 import random
 import weakref
 from functools import partial
@@ -227,13 +228,14 @@ def test_graph_true_raises_and_makes_no_step(gpu):
 
 def test_an_interrupt_in_a_capture_makes_no_step(gpu):
     def program(run, decorate):
-        stops = [KeyboardInterrupt] * 300  # too long to look into
+        stops = queue.SimpleQueue()  # amp cannot look into it
+        stops.put(KeyboardInterrupt)
 
         @decorate
         def step(x, y):
             loss = run.step(x, y)
-            if torch.cuda.is_current_stream_capturing() and len(stops) == 300:
-                raise stops.pop()
+            if torch.cuda.is_current_stream_capturing() and not stops.empty():
+                raise stops.get()
             return loss
 
         losses = []

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict, namedtuple
+from contextvars import ContextVar
 from functools import partial
 
 import pytest
@@ -121,7 +122,7 @@ CAPTURED_AGAIN = {
     "gradient hook": lambda run: run.model[0].weight.register_hook(lambda grad: grad * 0),
     "new constant": lambda run: setattr(run, "target", run.target + 1),
     "number": lambda run: setattr(run, "weight", 0.25),
-    "hidden constant": lambda run: run.hidden.__setitem__(0, run.hidden[0] + 1),
+    "hidden constant": lambda run: run.hidden.set(run.hidden.get() + 1),
     "schedule of the scale": lambda run: setattr(amp._amp_state.loss_scalers[0], "floor", 2048),
 }
 
@@ -131,8 +132,9 @@ def test_no_stale_graph_is_replayed(gpu, change):
     def program(run, decorate):
         run.model[4].bias.requires_grad_(False)
         run.target, run.weight = torch.zeros(4, device=run.device), 1.0
-        run.hidden = [torch.zeros([], device=run.device)] + [None] * 300  # too long to look into
-        step = decorate(lambda x, y: run.step(x, y * run.weight + run.target + run.hidden[0]))
+        run.hidden = ContextVar("amp cannot look into it")
+        run.hidden.set(torch.zeros([], device=run.device))
+        step = decorate(lambda x, y: run.step(x, y * run.weight + run.target + run.hidden.get()))
         losses = [step(*run.batch(0))]
         run.saved = [copy.deepcopy(each.state_dict()) for each in (run.model, run.optimizer, amp)]
         for index in range(1, 8):
@@ -244,13 +246,13 @@ def test_nested_arguments_and_results_that_are_the_callers(gpu):
     assert (gpu.captures, gpu.replays) == (2, 6)
 
 
-def test_python_does_not_run_but_version_counters_move(gpu):
-    run, calls = Run(gpu.device), []
+def test_python_does_not_run_but_version_counters_move(gpu, capsys):
+    run = Run(gpu.device)
     teacher = nn.Parameter(torch.zeros(16, 8, device=gpu.device), requires_grad=False)
 
     @amp.train_step(run.model, run.optimizer)
     def step(x, y):
-        calls.append(1)
+        print("called")
         run.step(x, y)
         teacher.lerp_(run.model[0].weight.detach().float(), 0.1)
 
@@ -260,7 +262,7 @@ def test_python_does_not_run_but_version_counters_move(gpu):
         step(*run.batch(index))
         after = [*map(version_of, tensors), amp._amp_state.loss_scalers[0].generation]
         assert all(map(int.__gt__, after, before))
-    assert len(calls) == 3
+    assert capsys.readouterr().out.count("called") == 3
     assert all(param.grad is None for param in run.model.parameters())
 
 

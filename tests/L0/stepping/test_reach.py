@@ -1,0 +1,106 @@
+"""Wherever a script keeps a number that its step reads, a replay does not have the old one."""
+
+import textwrap
+
+import pytest
+
+from amp.stepping import replay
+from tests.L0.stepping.twins import assert_twins
+
+SCRIPT = """
+import collections, types
+import numpy, torch
+{setup}
+
+@decorate
+def train(x, y):
+    return types.SimpleNamespace(loss=run.step(x, y * ({read}))).loss
+
+losses = []
+for step in range({steps}):
+    if step == 3:
+        {change}
+    losses.append(loss := train(*run.batch(step)))
+"""
+LIBRARY = """
+class WarmUp:
+    def __init__(self):
+        self.calls, self.rate = 0, 1.0
+
+    def factor(self):
+        return self.rate
+
+    def advance(self):
+        self.calls += 1
+        return self.calls
+"""
+
+
+def script(read, setup="", change="pass", steps=6):
+    text = SCRIPT.format(setup=textwrap.dedent(setup), read=read, change=change, steps=steps)
+
+    def program(run, decorate):
+        library = {"__name__": "library"}
+        exec(compile(LIBRARY, textwrap.__file__, "exec"), library)
+        names = {
+            "__name__": "script",
+            "run": run,
+            "decorate": decorate,
+            "warm": library["WarmUp"](),
+        }
+        exec(text, names)
+        return names["losses"]
+
+    return program
+
+
+def test_globals_that_are_called_like_attributes_do_not_count(gpu):
+    assert_twins(script("1"), gpu.device)  # it has a `step` and a `loss`
+    assert (gpu.captures, gpu.replays) == (1, 4)
+
+
+LAYER = """
+    settings = types.SimpleNamespace(loss=types.SimpleNamespace(weight=1))
+    class Layer(torch.nn.Module):
+        factors = {"a": 1}
+        def forward(self):
+            return self.helper() * self.factors["a"]
+        @staticmethod
+        def helper():
+            return settings.loss.weight
+    layer = Layer()
+"""
+PLACES = {
+    "getattr": ("getattr(c, 'w', 1)", "c = types.SimpleNamespace(w=1)", "c.w = 2"),
+    "a list that grows": ("ws[-1]", "ws = [1]", "ws.append(2)"),
+    "a long list": ("ws[0]", "ws = [1] * 1000", "ws[0] = 2"),
+    "a deque": ("ws[0]", "ws = collections.deque([1], 1)", "ws.append(2)"),
+    "a set": ("1 + len(ws)", "ws = set()", "ws.add(2)"),
+    "an array": ("float(ws[0])", "ws = numpy.ones(3)", "ws[0] = 2"),
+    "slots": ("c.w", "class C: __slots__ = 'w',\nc = C(); c.w = 1", "c.w = 2"),
+    "a library's mapping": ("c['w']", "c = collections.UserDict(w=1)", "c['w'] = 2"),
+    "a library's object": ("warm.factor()", "", "warm.rate = 2"),
+    "a module's class": ("layer()", LAYER, "Layer.factors['a'] = 2"),
+    "a module's helper": ("layer()", LAYER, "settings.loss.weight = 2"),
+    "far down": ("f9()", "f0 = lambda: w\nw = 1\n"
+        + "\n".join(f"f{i + 1} = lambda: f{i}()" for i in range(9)), "w = 2"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_change_takes_a_new_capture(gpu, place):
+    assert_twins(script(*PLACES[place]), gpu.device)
+    assert (gpu.captures, gpu.replays) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("read", "setup", "reason"),
+    [
+        ("warm.advance()", "", "`warm.calls` in Python"),
+        ("ws[0]", "ws = [1] * 5000", "`ws` is too large"),
+    ],
+)
+def test_what_cannot_be_followed_runs_eagerly(gpu, read, setup, reason):
+    with pytest.warns(UserWarning, match=reason):
+        assert_twins(script(read, setup, steps=replay.PATIENCE + 2), gpu.device, {"graph": "auto"})
+    assert gpu.replays == 0
