@@ -65,6 +65,38 @@ def mapped(change: Callable[[Any], Any], value: Any, depth: int = _DEEPEST) -> A
     return result
 
 
+class Contents:
+    """What the containers in a value hold now."""
+
+    def __init__(self, value: Any) -> None:
+        self._saved: list[tuple[Any, dict[Any, Any]]] = []
+        self._save(value, _DEEPEST)
+
+    def _save(self, value: Any, depth: int) -> None:
+        if depth and not isinstance(value, Tensor) and (items := items_of(value)) is not None:
+            self._saved.append((value, dict(items)))
+            for item in items.values():
+                self._save(item, depth - 1)
+
+    def changed(self) -> list[tuple[Any, dict[Any, Any]]]:
+        def ids(items: Any) -> list[Any]:
+            return [*items, *map(id, items.values())]
+
+        return [(each, old) for each, old in self._saved if ids(items_of(each)) != ids(old)]
+
+    def put_back(self) -> None:
+        for container, items in self.changed():
+            if isinstance(container, list):
+                container[:] = items.values()
+            elif isinstance(container, dict | UserDict | SimpleNamespace):
+                table = vars(container) if isinstance(container, SimpleNamespace) else container
+                table.clear()
+                table.update(items)
+            else:
+                for key, item in items.items():
+                    object.__setattr__(container, key, item)
+
+
 def is_opaque(leaf: Any) -> bool:
     return not isinstance(leaf, (Tensor, *PLAIN))
 

@@ -51,7 +51,8 @@ class Recording:
         self._acts: list[Callable[[], Any]] = []
         given = nests.distinct_tensors(nests.leaves_of(arguments))
         self._inputs = [tensor.clone() for tensor in given]
-        own = dict(zip(map(id, given), self._inputs, strict=True))
+        # Aliases, since the function may have one require a gradient.
+        own = dict(zip(map(id, given), map(Tensor.detach, self._inputs), strict=True))
         args, kwargs = nests.mapped(lambda tensor: own[id(tensor)], arguments)
 
         self._start_afresh()

@@ -24,14 +24,15 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 class Rehearsal:
-    def __init__(self, engines: Sequence[Engine], inputs: Sequence[Tensor]) -> None:
-        self._engines, self._inputs = engines, inputs
+    def __init__(self, engines: Sequence[Engine], arguments: Any) -> None:
+        self._engines, self._arguments = engines, arguments
         self._reached: set[Engine] = set()  # by a backward, since their last step
         self.stepped: list[Engine] = []
         self.obstacle: str | None = None
 
     def run(self, call: Callable[[], Any]) -> Any:
-        before = versions(self._inputs)
+        inputs = nests.distinct_tensors(nests.leaves_of(self._arguments))
+        before, contents = versions(inputs), nests.Contents(self._arguments)
         with ExitStack() as hooks:
             for engine in self._engines:
                 engine.observers.append(observer := partial(self._after_step, engine))
@@ -40,8 +41,8 @@ class Rehearsal:
                     if weight.requires_grad:
                         hooks.enter_context(weight.register_hook(partial(self._arrive, engine)))
             result = call()
-        if before != versions(self._inputs):
-            self.obstacle = "it writes to one of its arguments"
+        if before != versions(inputs) or contents.changed():
+            self.obstacle = "it writes to one of its arguments. Have it work on a copy"
         elif not self.stepped or self._reached or any(e.awaits_step for e in self.stepped):
             self.obstacle = "it leaves gradients that none of its optimizer steps has used"
         elif any(engine.table.rows.written() for engine in self.stepped):

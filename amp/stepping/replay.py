@@ -106,7 +106,7 @@ class Replayer:
             self._say(*plan.refusal)
             return eagerly()
         if plan.recording is None or not plan.is_rehearsed():
-            return self._rehearse(plan, eagerly, nests.distinct_tensors(leaves))
+            return self._rehearse(plan, eagerly, arguments)
         plan.replays += 1
         return plan.recording.replay(nests.distinct_tensors(leaves))
 
@@ -165,12 +165,12 @@ class Replayer:
             self._plans[signature] = plan
         return self._plans[signature]
 
-    def _rehearse(self, plan: _Plan, eagerly: Callable[[], Any], tensors: list[Tensor]) -> Any:
+    def _rehearse(self, plan: _Plan, eagerly: Callable[[], Any], arguments: Arguments) -> Any:
         reach = Reach(self.function, [*self.models, *plan.objects])
         surroundings = Surroundings(reach, self.engines, self._graphs.device)
         random_state = randomness.host_state(reach.generators)
         had_gradients = set(filter(has_gradients, self.engines))
-        rehearsal = Rehearsal(self.engines, tensors)
+        rehearsal = Rehearsal(self.engines, arguments)
         result = rehearsal.run(eagerly)
         if reach.iterators:
             name = reach.iterators[0]

@@ -67,6 +67,7 @@ class Retrier:
         everyone = [e for e in dict.fromkeys((*self._engines, *near)) if e.optimizer is not None]
         self._waiting = list(filter(self._may_need_gradients, everyone))
         self._buffers.save()
+        contents = nests.Contents(arguments)
         self._calls += 1
         on_host = randomness.host_state() if self._calls % _LOOK_EVERY == 1 else None
         device, all_kinds = self._engines[0].gradients.table.device, self._draws_on_host
@@ -88,6 +89,7 @@ class Retrier:
                 for mark in self._marks if self._keeps_scale else ():
                     mark.put_back()
                 self._buffers.put_back()
+                contents.put_back()
                 random_state()
         finally:
             for engine in everyone:

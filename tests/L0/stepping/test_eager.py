@@ -168,6 +168,19 @@ def test_python_that_a_replay_would_not_repeat(gpu, reason):
     assert (len(said), gpu.replays) == (1, 0)
 
 
+def test_a_state_that_is_carried_in_an_argument(gpu):
+    def program(run, decorate):
+        @decorate
+        def step(state, x, y):
+            state["last"] = run.step(x + state["last"], y)
+
+        state = {"last": torch.zeros([], device=run.device)}
+        return [step(state, *run.batch(index)) for index in range(4)], state
+
+    with pytest.warns(UserWarning, match="writes to one of its arguments"):
+        assert_twins(program, gpu.device, AUTO)
+
+
 def test_an_optimizer_without_a_kernel(gpu):
     with pytest.warns(UserWarning, match=r"twins.py:\d+.*RMSprop steps through its own") as said:
         assert_twins(

@@ -192,12 +192,21 @@ def plain_backward(run, x, y):
     run.optimizer.step()
 
 
+def adversarial(run, x, y):
+    (slope,) = torch.autograd.grad(run.loss(x.requires_grad_(), y), x)
+    return run.step(x.detach() + slope.sign() / 8, y)
+
+
 BODIES = [clip_with_amp, clip_with_torch, accumulate, two_steps_and_a_clamp]
 
 
 @pytest.mark.parametrize(
     ("body", "recipe"),
-    [*((body, r) for body in BODIES for r in ("O1", "O2", "auto")), (plain_backward, "auto")],
+    [
+        *((body, r) for body in BODIES for r in ("O1", "O2", "auto")),
+        (plain_backward, "auto"),
+        (adversarial, "O2"),
+    ],
 )
 def test_kinds_of_step(gpu, body, recipe):
     def program(run, decorate):

@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -191,6 +192,21 @@ def test_what_a_second_try_would_get_wrong_is_skipped():
     with pytest.warns(UserWarning, match="gradients from before the call"):
         step(torch.ones(1, 1), 1)
     assert (model.weight.item(), scale()) == (1, 32)
+
+
+def test_each_try_gets_the_batch_as_it_came():
+    model, optimizer = rig("O2")
+
+    @amp.train_step(model, optimizer, **RETRY)
+    def step(batch):
+        batch["x"] = batch["x"] * 2
+        batch["more"].factor *= batch["sizes"].pop()
+        backward(model(batch.pop("x")).sum() * batch["more"].factor, optimizer)
+        optimizer.step()
+
+    step(batch := {"x": torch.ones(1, 1), "sizes": [1, 512], "more": SimpleNamespace(factor=1)})
+    assert (scale(), model.weight.item()) == (32, 1 - 1024 / 4)
+    assert batch == {"sizes": [1], "more": SimpleNamespace(factor=512)}
 
 
 def test_buffers_that_are_replaced_or_expanded():
