@@ -5,13 +5,17 @@ from __future__ import annotations
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
 _Access = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+SEEDS = "it seeds torch's generator, which a replay would not do. Do that before the call"
+SETTERS = {"manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all"}
 
 
 def is_generator(value: Any) -> bool:
@@ -38,6 +42,18 @@ def host_state(generators: Iterable[Any] = ()) -> bytes:
     """Of those that are not torch's, whose draws a graph would take for constants."""
     found = [g for g in (*_host_defaults(), *generators) if not isinstance(g, torch.Generator)]
     return pickle.dumps([read() for read, _ in map(_access, found)])
+
+
+@contextmanager
+def under_another_seed() -> Iterator[None]:
+    """On the CPU, so that it shows if the seed is set to what it was. A capture ignores that."""
+    generator = torch.default_generator
+    state = generator.get_state()
+    try:
+        generator.manual_seed(generator.initial_seed() ^ 1)
+        yield
+    finally:
+        generator.set_state(state)
 
 
 def mark(generators: list[Any], device: torch.device, all_kinds: bool = True) -> Callable[[], None]:

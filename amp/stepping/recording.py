@@ -30,7 +30,7 @@ from amp.stepping.cuda import Graphs
 from amp.stepping.surroundings import Surroundings
 from amp.stepping.witness import Witness
 from amp.torch_internals.diagnostics import unseen_by_modes
-from amp.torch_internals.stepping import borrowed
+from amp.torch_internals.stepping import borrowed, next_node_number
 from amp.torch_internals.tensors import ignoring_subclasses, version_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -71,9 +71,10 @@ class Recording:
     def _capture(self, call: Callable[[], Any]) -> list[Any]:
         graphs, engines = self._graphs, self._engines
         trained = {id(t) for e in engines for t in (*e.table.weights, *e.table.params)}
-        witness = Witness(graphs.device, graphs.owns, trained)
         watched, versions = self._surroundings.tensors, self._surroundings.versions()
         with ExitStack() as stack:
+            stack.enter_context(randomness.under_another_seed())
+            witness = Witness(graphs.device, graphs.owns, trained)
             for scaler in _amp_state.loss_scalers:
                 stack.callback(scaler.mark().put_back)
             stack.callback(self._forget_capture)
@@ -82,7 +83,7 @@ class Recording:
                 stack.callback(vars(engine).update, last=engine.last, referee=engine.referee)
                 engine.referee = self._put_verdict_aside
             stack.callback(setattr, interludes.this_thread, "put_aside", None)
-            interludes.this_thread.put_aside = self._put_aside
+            interludes.this_thread.put_aside = partial(self._put_aside, witness)
             optimizers = [engine.optimizer for engine in engines]
             stack.enter_context(schedulers.kept_outside(optimizers, witness.refuse))
 
@@ -91,6 +92,7 @@ class Recording:
                 result = call()
             if witness.refusal is not None:
                 raise witness.refusal
+            witness.check_seed()
             if any(map(nests.is_opaque, nests.leaves_of(result))):
                 witness.refuse("it returns the learning rate, or an object that cannot be copied")
             self._acts.append(graphs.end())
@@ -99,16 +101,17 @@ class Recording:
             self._written = [t for t in written if id(t) not in trained]  # the update counts those
         return list(witness.older.values())
 
-    def _put_aside(self, action: Callable[..., Any], *args: Any) -> None:
+    def _put_aside(self, witness: Witness, action: Callable[..., Any], *args: Any) -> None:
         with unseen_by_modes():
             self._acts.append(self._graphs.end())
             self._acts.append(partial(action, *map(self._as_at_replay, args)))
             self._graphs.begin()
+        witness.first_node = next_node_number()
 
     def _put_verdict_aside(self, engine: Engine) -> None:
         record, scalers = engine.last, list(engine.gradients.ledger.accounts)
         announce = partial(_announce, engine, scalers, record.contents, record.names)
-        self._put_aside(announce, record.memory)
+        interludes.interlude(announce, record.memory)
         _outdate_casts(engine.table.weights)  # as the update will
 
     def _as_at_replay(self, value: Any) -> Any:

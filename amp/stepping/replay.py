@@ -178,6 +178,8 @@ class Replayer:
         elif reach.too_large:
             name = reach.too_large[0]
             plan.refusal = f"`{name}` is too large to watch for changes. Make it a tensor", None
+        elif reach.names & randomness.SETTERS:  # the capture would not see it on a GPU alone
+            plan.refusal = randomness.SEEDS, None
         elif rehearsal.obstacle is not None:
             plan.refusal = rehearsal.obstacle, None
         elif (change := surroundings.change_by_call()) is not None:

@@ -9,8 +9,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from amp.stepping import nests
-from amp.torch_internals.stepping import OpListener, accumulating_leaf
+from amp.stepping import nests, randomness
+from amp.torch_internals.stepping import OpListener, accumulating_leaf, is_in_node_before
 from amp.torch_internals.tensors import UNWATCHED, instances_in
 
 _aten, _Tag = torch.ops.aten, torch.Tag
@@ -32,6 +32,8 @@ class Witness(OpListener):
         self._made_on_host: WeakSet[Any] = WeakSet()
         self.older: dict[int, Any] = {}  # the storages from before the capture that it has used
         self.refusal: Uncapturable | None = None  # kept, since the step may catch it
+        self.first_node = 0  # of autograd's, in the graph that is open
+        self._seed = torch.initial_seed()
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or Uncapturable(reason)
@@ -71,15 +73,33 @@ class Witness(OpListener):
         places = {tensor.device.type for tensor in tensors}
         if (target := kwargs.get("device")) is not None:
             places.add(target.type)
+        if _Tag.nondeterministic_seeded in tags and "backward" not in op.name():
+            self._check_draw(places, kwargs.get("generator"))
+        self.check_seed()
         if self._device.type not in places:
-            if _Tag.nondeterministic_seeded in tags:
-                self.refuse("it draws random numbers on the CPU")
-        elif _Tag.data_dependent_output in tags:
+            return
+        if _Tag.data_dependent_output in tags:
             self.refuse("it reads a value from the GPU, as .item() and `if tensor:` do")
         elif _Tag.dynamic_output_shape in tags and _shape_needs_values(op, args, kwargs):
             self.refuse(f"the shape of a result depends on values on the GPU ({op})")
         elif len(places) > 1 and op in (_aten._to_copy.default, _aten.copy_.default):
             self.refuse("it copies between the CPU and the GPU")
+
+    def _check_draw(self, places: set[str], generator: Any) -> None:
+        if self._device.type not in places:
+            self.refuse("it draws random numbers on the CPU")
+        if generator is not None:
+            self.refuse("it draws from a torch.Generator of its own. Use the default one")
+        # In a capture, the state that a checkpoint puts back counts from the start of the graph.
+        if is_in_node_before(self.first_node):
+            self.refuse(
+                "a checkpoint draws random numbers again, after an update that has followed its "
+                "forward. Make that forward after the update"
+            )
+
+    def check_seed(self) -> None:
+        if torch.initial_seed() != self._seed:
+            self.refuse(randomness.SEEDS)
 
 
 def _shape_needs_values(op: Any, args: Any, kwargs: Any) -> bool:

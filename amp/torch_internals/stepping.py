@@ -45,6 +45,17 @@ def accumulating_leaf() -> Tensor | None:
     return getattr(_C._current_autograd_node(), "variable", None)
 
 
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return _C._autograd._get_sequence_nr()
+
+
+def is_in_node_before(number: int) -> bool:
+    """Whether this thread is in the backward of an older node."""
+    node = _C._current_autograd_node()
+    return node is not None and node._sequence_nr() < number
+
+
 def gradient_hooks(tensors: list[Tensor]) -> list[int]:
     """The keys of them all."""
     tables = chain.from_iterable(map(_hook_tables, tensors))

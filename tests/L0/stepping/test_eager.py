@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import amp
 from amp.stepping import replay
@@ -79,7 +80,28 @@ def other_parameter(run, x, y):
     return run.other.grad.clone()
 
 
+def seed_from_a_library(run, x, y):
+    run.seed(0)
+    return run.step(x + 1, y)  # here
+
+
+def own_generator(run, x, y):
+    noise = torch.rand([], device=run.device, generator=run.generator)  # here
+    return run.step(x + noise, y)
+
+
+def checkpoint_around_an_update(run, x, y):
+    run.optimizer.zero_grad()
+    loss = checkpoint(lambda x: run.model(x).float().mean(), x, use_reentrant=False)  # here
+    run.average.update()
+    backward(loss, run.optimizer)
+    run.optimizer.step()
+
+
 FAIL_IN_CAPTURE = {
+    seed_from_a_library: "seeds torch's generator",
+    own_generator: "Generator of its own",
+    checkpoint_around_an_update: "checkpoint draws random numbers",
     item_in_the_forward: "reads a value",
     item_in_the_backward: "reads a value",
     item_before_the_update: "reads a value",
@@ -96,6 +118,8 @@ def five_steps(body, run, decorate, steps=5):
     run.other, run.count = nn.Parameter(torch.ones([], device=run.device)), 0
     run.numbers, run.carried = itertools.count(), [torch.zeros([], device=run.device)]
     run.schedule = torch.optim.lr_scheduler.StepLR(run.optimizer, 100)
+    run.seed, run.generator = torch.manual_seed, torch.Generator(run.device)
+    run.average = amp.EMA(run.model)
     random.seed(0)
     step = decorate(partial(body, run))
     return [step(*run.batch(index)) for index in range(steps)]
@@ -156,6 +180,7 @@ OTHER_OBSTACLES = {
     "writes to one of its arguments": lambda run, x, y: run.step(x.mul_(2), y),
     "gradients from before the call": never_clears,
     "sets a value in optimizer.param_groups": sets_the_rate,
+    "seeds torch's": lambda run, x, y: (torch.cuda.manual_seed(0), run.step(x, y)),
     "writes to a master": writes_a_master,
 }
 
