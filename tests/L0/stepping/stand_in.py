@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.utils import _pytree as tree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from amp.kernels import prints
+from amp.casting.fp8 import linear
+from amp.kernels import fp8_casts, fp8_memos, prints
 from amp.kernels.apply import Launcher
 from amp.kernels.arena import Slice, as_tensor
 from amp.scaling import readback
@@ -27,7 +28,7 @@ from amp.torch_internals.tensors import UNWATCHED
 from tests.rig import imitate_gpu
 
 aten = torch.ops.aten
-LAUNCH, CAPTURING = Launcher.__call__, cuda.Graphs.capturing
+LAUNCH, CAST, CAPTURING = Launcher.__call__, fp8_casts.write, cuda.Graphs.capturing
 
 
 def as_bytes(storage):
@@ -180,8 +181,8 @@ class Gpu:
 
     @contextlib.contextmanager
     def capturing(self, graphs):
-        def launch(launcher, *args, **kwargs):
-            self.open.work.append((LAUNCH, *self.open.freeze(((launcher, *args), kwargs)), []))
+        def noted(kernel):
+            return lambda *a, **k: self.open.work.append((kernel, *self.open.freeze((a, k)), []))
 
         def read(*_, **__):
             self.open.refuse()
@@ -189,9 +190,12 @@ class Gpu:
         self.captures, self.has_begun = self.captures + 1, False
         with contextlib.ExitStack() as stack:
             patch = stack.enter_context(pytest.MonkeyPatch.context()).setattr
-            patch(Launcher, "__call__", launch)
+            patch(Launcher, "__call__", noted(LAUNCH))
+            patch(fp8_casts, "write", noted(CAST))
+            patch(fp8_memos, "_is_captured", lambda x: self.open is not None)
             patch(Launcher, "tries", lambda *_: False)
-            patch(prints, "unseen_by_modes", contextlib.nullcontext)
+            for module in (prints, linear):
+                patch(module, "unseen_by_modes", contextlib.nullcontext)
             for name in ("tolist", "numpy", "__repr__"):
                 patch(Tensor, name, read)
             stack.callback(lambda: self.pool.spoil())
