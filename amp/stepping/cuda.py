@@ -31,10 +31,16 @@ class Graphs:
         self._tick = torch.zeros([], device=device)
         self._open: Any = None
         self._edges: list[int] = []
+        self._graphs: list[Any] = []
         self.clear()
 
     def clear(self) -> None:
-        self._graphs: list[Any] = []
+        """Now, though a traceback may hold one: its late end would harm those that follow it."""
+        graphs, self._graphs = self._graphs, []
+        for graph in graphs:
+            graph.reset()
+        if graphs:
+            gc.collect()  # an eager step needs the memory that a failed capture's frames hold
         self._pool = torch.cuda.graph_pool_handle()  # torch cannot use an emptied one again
 
     @contextmanager

@@ -24,7 +24,7 @@ from amp.stepping.rehearsal import Rehearsal, has_gradients
 from amp.stepping.surroundings import Surroundings
 from amp.stepping.witness import Uncapturable
 from amp.torch_internals.distributed import in_process_group
-from amp.torch_internals.stepping import has_users_step_hooks
+from amp.torch_internals.stepping import compiler_has_graphs, has_users_step_hooks
 
 MAX_SIGNATURES = 8
 # A signature is given up after this many changes in a row that left no time for enough replays.
@@ -122,6 +122,9 @@ class Replayer:
         """To any graph, for now."""
         if in_process_group() and dist.get_world_size() > 1:
             return "it runs on several ranks"
+        if compiler_has_graphs():
+            self._drop_recordings()
+            return "torch.compile has CUDA graphs too, and frees memory that others use"
         for optimizer, engine in zip(self.optimizers, self.engines, strict=True):
             name, table = type(optimizer).__name__, engine.table
             fuses = optimizer is engine.optimizer and engine.fuses and not table.has_duplicates
@@ -206,13 +209,17 @@ class Replayer:
     def _strike(self, plan: _Plan, reason: str) -> None:
         """Have it start over, unless that has happened too often."""
         if plan.recording is not None:
-            for each in self._plans.values():
-                each.recording = None
-            self._graphs.clear()
+            self._drop_recordings()
         plan.strikes = 1 if plan.replays >= ENOUGH else plan.strikes + 1
         plan.surroundings, plan.replays, plan.drops = None, 0, set()
         if plan.strikes >= PATIENCE:
             plan.refusal = reason, None
+
+    def _drop_recordings(self) -> None:
+        for plan in self._plans.values():
+            plan.recording = None
+        if self._graphs is not None:
+            self._graphs.clear()
 
     def _say(self, reason: str, line: str | None = None) -> None:
         """Before the step, since a warning may be an error."""

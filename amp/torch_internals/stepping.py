@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable
 from itertools import chain
 from operator import attrgetter
@@ -79,6 +80,13 @@ def stop_allocating_to(pool: Any, device: torch.device) -> None:
     """After a capture that CUDA has broken off. Newer versions of torch have done it themselves."""
     with contextlib.suppress(RuntimeError):
         _C._cuda_endAllocateToPool(device.index, pool)
+        _C._cuda_releasePool(device.index, pool)  # only a graph whose capture has ended does that
+
+
+def compiler_has_graphs() -> bool:
+    """Each time that it warms one up or captures one, it frees all of cuBLAS's workspaces."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return trees is not None and bool(getattr(trees.local, "tree_manager_containers", None))
 
 
 def kernel_choices() -> tuple[Any, ...]:

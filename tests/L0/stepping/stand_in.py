@@ -92,6 +92,9 @@ class Graph:
         if self.is_broken:
             raise RuntimeError("operation failed due to a previous error during capture")
 
+    def reset(self):
+        self.work = None
+
     def refuse(self):
         self.is_broken = True
         raise RuntimeError("operation not permitted when stream is capturing")

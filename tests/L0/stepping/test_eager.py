@@ -6,8 +6,10 @@ import inspect
 import itertools
 import queue
 import random
+import sys
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -215,6 +217,33 @@ def test_an_optimizer_without_a_kernel(gpu):
             make=torch.optim.RMSprop,
         )
     assert (len(said), gpu.captures) == (1, 0)
+
+
+def test_updates_in_the_backward_run_eagerly_and_are_not_repeated(gpu):
+    program = partial(five_steps, Run.step)
+    settings = {"update_in_backward": True, "half_dtype": "bf16"}
+    with pytest.warns(UserWarning, match="update_in_backward=True updates where") as said:
+        assert_twins(program, gpu.device, AUTO, **settings)
+    assert (len(said), gpu.captures) == (1, 0)
+    run = Run(gpu.device, **settings)
+    for choice in ("retry", "cure"):
+        with pytest.raises(ValueError, match=f"{choice}.*update_in_backward=True cannot undo"):
+            amp.train_step(run.model, run.optimizer, on_overflow=choice)
+
+
+def test_no_graph_outlives_the_compilers_first(gpu, monkeypatch):
+    def program(run, decorate):
+        trees = SimpleNamespace(local=SimpleNamespace(tree_manager_containers={}))
+        monkeypatch.setitem(sys.modules, "torch._inductor.cudagraph_trees", trees)
+        step, losses = decorate(run.step), []
+        for index in range(5):
+            trees.local.tree_manager_containers = {0: None} if index == 3 else {}
+            losses.append(step(*run.batch(index)))
+        return losses
+
+    with pytest.warns(UserWarning, match="torch.compile has CUDA graphs too"):
+        assert_twins(program, gpu.device, AUTO)
+    assert (gpu.captures, gpu.replays) == (2, 2)
 
 
 def test_a_step_hook_runs_on_every_step_for_as_long_as_it_is_there(gpu):

@@ -58,8 +58,8 @@ def test_a_retry_ends_where_the_right_scale_does(device):
     model, optimizer, step = build(device, "O2", 2**22)
     step = amp.train_step(model, optimizer, False, "retry")(step)
     retried = train(step, device, 1), everything(model, optimizer)
-    assert (right := scale()) < 2**22
-    model, optimizer, step = build(device, "O2", right)
+    assert scale() < 2**22
+    model, optimizer, step = build(device, "O2", scale())
     assert_identical(retried, (train(step, device, 1), everything(model, optimizer)))
 
 
