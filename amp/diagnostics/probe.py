@@ -52,11 +52,12 @@ class Probe:
         self._places += [(place, len(found))] * bool(found)
 
     def read(self) -> tuple[list[Event], float]:
-        """What it saw, and the greatest finite value in an output of fp16. This waits."""
+        """What it saw, and the greatest finite magnitude in an output of fp16. This waits."""
         if not self._extremes:
             return [], 0.0
         home = self._extremes[-1].device
         pairs = torch.stack([pair.to(home, torch.float32) for pair in self._extremes]).tolist()
-        peak = max(filter(math.isfinite, (pairs[i][1] for i in self._half_outputs)), default=0.0)
+        sizes = (abs(value) for index in self._half_outputs for value in pairs[index])
+        peak = max(filter(math.isfinite, sizes), default=0.0)
         rest = iter(pairs)
         return [Event(place, list(islice(rest, count))) for place, count in self._places], peak

@@ -1,5 +1,6 @@
 """on_overflow="cure" moves what overflows to fp32, and nothing else."""
 
+import contextlib
 import copy
 import io
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp
+from amp.diagnostics.probe import Probe
 from amp.stepping import cure
 from tests.rig import assert_identical, backward, everything, scale, start
 
@@ -97,6 +99,12 @@ def test_an_inf_that_is_clamped_away_is_found_without_a_write(monkeypatch):
     run.model.up.weight.data.mul_(4096)
     run.train(range(3))
     assert cured() == CURED
+
+
+def test_a_negative_activation_is_near_the_limit_too():
+    with contextlib.closing(Probe([model := nn.Sequential(nn.Identity())])) as probe:
+        model(torch.tensor([-4096, 1], dtype=torch.float16))
+    assert probe.read()[1] == 4096
 
 
 def test_replays_go_on_after_a_cure(gpu):
