@@ -11,7 +11,15 @@ import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +27,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from amp.frontend.ema import EMA
+from amp.optim.engine import engine_of
 from amp.stepping import nests, randomness
 
 _LIBRARIES = tuple(
@@ -30,7 +40,7 @@ _LIBRARIES = tuple(
     )
 )
 _DEPTH = 6  # from a function or a module
-LARGEST = 4096  # entries of a container, each of which every replay looks at
+_LARGEST = 4096  # entries of a container, each of which every replay looks at
 _UNNAMED = ("forward", "__call__", "__getattr__", "__getitem__", "__enter__", "__wrapped__")
 _ABSENT = object()
 
@@ -103,25 +113,31 @@ class Reach:
     def _look_into(self, name: str, value: Any, depth: int, whole: bool) -> None:
         is_array = isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
         if is_array or isinstance(value, dict | list | tuple | deque | set):
-            if (value.size if is_array else len(value)) > LARGEST:
+            if (value.size if is_array else len(value)) > _LARGEST:
                 self.too_large += [name] * (not whole)
             elif is_array:
                 self._slot(value, None, Slot(name, value.tobytes))
             else:
                 (self._table if isinstance(value, dict) else self._items)(name, value, depth, whole)
-        elif isinstance(value, MethodType):
-            self._visit(name, value.__func__, depth + 1, whole)
-            self._visit("self", value.__self__, depth + 1, whole or self._is_hidden(value.__func__))
+        elif isinstance(value, MethodType | BuiltinMethodType | MethodWrapperType):
+            self._visit(name, function := getattr(value, "__func__", None), depth + 1, whole)
+            self._visit("self", value.__self__, depth + 1, whole or self._is_hidden(function))
         elif isinstance(value, partial):
             for part in (value.func, *value.args, *value.keywords.values()):
                 self._visit(type(part).__name__, part, depth + 1, whole)
         elif isinstance(value, ModuleType):
             if self._is_users(value.__name__, vars(value).get("__file__") or "<frozen"):
                 self._attributes(name, value, depth)
-        elif (home := str(type(value).__module__).partition(".")[0]) != "amp":
-            is_tool = home == "torch" or isinstance(value, type | Optimizer | LRScheduler)
-            methods = (inspect.getattr_static(type(value), key, None) for key in self.names)
-            if not is_tool and _own(value) and (whole or any(map(self._is_hidden, methods))):
+        elif isinstance(value, EMA):
+            if "decay" in self.names:
+                self._entry(f"{name}.decay", vars(value), "_decay", depth)
+        elif _home(value) != "amp" or isinstance(value, Optimizer):
+            methods = self._members(type(value)).values()
+            if (
+                _own(value)
+                and not _is_tool(value)
+                and (whole or any(map(self._is_hidden, methods)))
+            ):
                 self._table(name, vars(value), depth, True)
                 self._visit(type(value).__name__, type(value), _DEPTH, False)
             else:
@@ -133,7 +149,7 @@ class Reach:
 
     def _is_hidden(self, method: Any) -> bool:
         """Whether it is a library's, whose code is not read."""
-        if isinstance(method := _function_of(method), FunctionType):
+        if isinstance(method, FunctionType):
             method = inspect.unwrap(method)
         return isinstance(method, FunctionType) and not self._is_users(
             method.__globals__.get("__name__"), method.__code__.co_filename
@@ -157,17 +173,24 @@ class Reach:
         for index, item in enumerate(tuple(items)):
             self._visit(f"{name}[{index}]", item, depth, whole)
 
+    def _members(self, kind: type) -> dict[str, Any]:
+        """Those that are named."""
+        tables = map(vars, reversed(kind.__mro__))
+        return {key: _function_of(own[key]) for own in tables for key in self.names & own.keys()}
+
     def _attributes(self, name: str, owner: Any, depth: int) -> None:
-        own = {} if isinstance(owner, type) else _own(owner)
-        for key in sorted(self.names):
-            if key in own:
-                self._entry(f"{name}.{key}", own, key, depth)
-                continue
-            found = _function_of(inspect.getattr_static(owner, key, _ABSENT))
-            is_value = isinstance(found, MemberDescriptorType) or not hasattr(found, "__get__")
+        own, kind = ({}, owner) if isinstance(owner, type) else (_own(owner), type(owner))
+        if (
+            type(owner).__dictoffset__ and kind is not owner
+        ):  # it may get one that the code asks for
+            self._slot(owner, None, Slot(name, partial(_count_among, self.names, own)))
+        for key in sorted(self.names & own.keys()):
+            self._entry(f"{name}.{key}", own, key, depth)
+        for key, found in sorted(self._members(kind).items()):
+            is_value = type(found) is MemberDescriptorType or not hasattr(type(found), "__get__")
             if isinstance(found, FunctionType):
                 self._visit(key, found, depth, False)
-            elif found is not _ABSENT and is_value and not key.startswith("__"):
+            elif is_value and key not in own and not key.startswith("__"):
                 read = partial(getattr, owner, key, _ABSENT)
                 self._slot(owner, key, Slot(f"{name}.{key}", read))
                 self._visit(f"{name}.{key}", read(), depth, False)
@@ -200,15 +223,30 @@ class Reach:
             self._visit("a default argument", defaults, _DEPTH, False)
 
 
+def _home(value: Any) -> str:
+    return str(type(value).__module__).partition(".")[0]
+
+
+def _is_tool(value: Any) -> bool:
+    """Never taken whole. The updates of amp's optimizers, and schedulers, run on every replay."""
+    if isinstance(value, Optimizer):
+        return engine_of(value) is not None
+    return _home(value) == "torch" or isinstance(value, type | LRScheduler)
+
+
 def _own(value: Any) -> Any:
     """Its `__dict__`, with no call of a `__getattr__`."""
     return vars(value) if type(value).__dictoffset__ else {}
 
 
+def _count_among(names: set[str], table: dict[str, Any]) -> int:
+    return len(names & table.keys())
+
+
 def _function_of(member: Any) -> Any:
-    if isinstance(member, staticmethod | classmethod):
-        return member.__func__
-    return member.fget if isinstance(member, property) else member
+    inner = member.fget if isinstance(member, property) else member
+    inner = inner.__func__ if isinstance(inner, staticmethod | classmethod) else inner
+    return inner if isinstance(inner, FunctionType) else member
 
 
 @lru_cache(1024)
@@ -220,7 +258,7 @@ def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str]]:
             is_global = step.opname.endswith(("_GLOBAL", "LOAD_NAME"))
             kind = variables if is_global else attributes
             (imports if step.opname == "IMPORT_NAME" else kind).add(step.argval)
-    if {"getattr", "setattr", "vars"} & variables:
+    if {"getattr", "hasattr", "setattr", "vars"} & variables:
         attributes.update(const for const in code.co_consts if isinstance(const, str))
     for inner in (const for const in code.co_consts if isinstance(const, CodeType)):
         list(map(set.update, found, _names_in(inner)))

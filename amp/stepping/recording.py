@@ -74,7 +74,7 @@ class Recording:
         watched, versions = self._surroundings.tensors, self._surroundings.versions()
         with ExitStack() as stack:
             stack.enter_context(randomness.under_another_seed())
-            witness = Witness(graphs.device, graphs.owns, trained)
+            witness = Witness(graphs.device, graphs.owns, trained, self._inputs)
             for scaler in _amp_state.loss_scalers:
                 stack.callback(scaler.mark().put_back)
             stack.callback(self._forget_capture)

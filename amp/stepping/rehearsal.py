@@ -12,6 +12,7 @@ from torch import Tensor
 from amp.kernels.apply import present
 from amp.optim.engine import Engine
 from amp.stepping import nests
+from amp.stepping.witness import WRITES_ARGUMENT
 from amp.torch_internals.tensors import version_of
 
 
@@ -42,7 +43,7 @@ class Rehearsal:
                         hooks.enter_context(weight.register_hook(partial(self._arrive, engine)))
             result = call()
         if before != versions(inputs) or contents.changed():
-            self.obstacle = "it writes to one of its arguments. Have it work on a copy"
+            self.obstacle = WRITES_ARGUMENT
         elif not self.stepped or self._reached or any(e.awaits_step for e in self.stepped):
             self.obstacle = "it leaves gradients that none of its optimizer steps has used"
         elif any(engine.table.rows.written() for engine in self.stepped):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NoReturn
 from weakref import WeakSet
 
@@ -10,10 +10,16 @@ import torch
 from torch import Tensor
 
 from amp.stepping import nests, randomness
-from amp.torch_internals.stepping import OpListener, accumulating_leaf, is_in_node_before
+from amp.torch_internals.stepping import (
+    OpListener,
+    accumulating_leaf,
+    is_in_node_before,
+    written_by,
+)
 from amp.torch_internals.tensors import UNWATCHED, instances_in
 
 _aten, _Tag = torch.ops.aten, torch.Tag
+WRITES_ARGUMENT = "it writes to one of its arguments. Have it work on a copy"
 
 
 class Uncapturable(Exception):
@@ -24,11 +30,16 @@ class Witness(OpListener):
     """An op that waits would make CUDA break the capture off, which torch takes badly."""
 
     def __init__(
-        self, device: torch.device, owns: Callable[[Tensor], bool], trained: Container[int]
+        self,
+        device: torch.device,
+        owns: Callable[[Tensor], bool],
+        trained: Container[int],
+        inputs: Sequence[Tensor] = (),
     ) -> None:
         """`trained` has the ids of the tensors whose gradients the step uses up."""
         super().__init__()
         self._device, self._owns, self._trained = device, owns, trained
+        self._inputs = {tensor.untyped_storage() for tensor in inputs}
         self._made_on_host: WeakSet[Any] = WeakSet()
         self.older: dict[int, Any] = {}  # the storages from before the capture that it has used
         self.refusal: Uncapturable | None = None  # kept, since the step may catch it
@@ -70,6 +81,10 @@ class Witness(OpListener):
                 "its backward reaches a parameter that it does not update. Freeze that one with "
                 "requires_grad_(False) for this step"
             )
+        # Through `.data`, which the rehearsal does not see.
+        for tensor in instances_in(Tensor, written_by(op, args, kwargs), {}):
+            if tensor.untyped_storage() in self._inputs and _Tag.inplace_view not in tags:
+                self.refuse(WRITES_ARGUMENT)
         places = {tensor.device.type for tensor in tensors}
         if (target := kwargs.get("device")) is not None:
             places.add(target.type)

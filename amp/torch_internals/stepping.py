@@ -41,6 +41,13 @@ class OpListener(TorchDispatchMode):
         return True
 
 
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Those of its arguments that it writes to."""
+    declared = op._schema.arguments if hasattr(op, "_schema") else ()
+    given = dict(zip(map(attrgetter("name"), declared), args, strict=False), **kwargs)
+    return [given.get(each.name) for each in declared if each.is_write]
+
+
 def accumulating_leaf() -> Tensor | None:
     """The tensor whose `.grad` autograd is writing on this thread."""
     return getattr(_C._current_autograd_node(), "variable", None)

@@ -100,7 +100,13 @@ def checkpoint_around_an_update(run, x, y):
     run.optimizer.step()
 
 
+def uncounted_write(run, x, y):
+    x.data.mul_(2)  # here
+    return run.step(x, y), x
+
+
 FAIL_IN_CAPTURE = {
+    uncounted_write: "writes to one of its arguments",
     seed_from_a_library: "seeds torch's generator",
     own_generator: "Generator of its own",
     checkpoint_around_an_update: "checkpoint draws random numbers",

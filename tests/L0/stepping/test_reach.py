@@ -9,7 +9,7 @@ from tests.L0.stepping.twins import assert_twins
 
 SCRIPT = """
 import collections, types
-import numpy, torch
+import amp, numpy, torch
 {setup}
 
 @decorate
@@ -70,8 +70,15 @@ LAYER = """
             return settings.loss.weight
     layer = Layer()
 """
+OTHER = """
+    other = torch.optim.SGD([w := torch.ones([], device=run.device)], 0.1)
+    w.grad = w / 2
+"""
 PLACES = {
     "getattr": ("getattr(c, 'w', 1)", "c = types.SimpleNamespace(w=1)", "c.w = 2"),
+    "a new attribute": ("getattr(c, 'w', 1)", "c = types.SimpleNamespace()", "c.w = 2"),
+    "an average": ("average.decay", "average = amp.EMA(run.model)", "average.decay = 0.5"),
+    "another optimizer": ("other.step() or w", OTHER, "other.param_groups[0]['lr'] = 0.5"),
     "a list that grows": ("ws[-1]", "ws = [1]", "ws.append(2)"),
     "a long list": ("ws[0]", "ws = [1] * 1000", "ws[0] = 2"),
     "a deque": ("ws[0]", "ws = collections.deque([1], 1)", "ws.append(2)"),
@@ -97,6 +104,7 @@ def test_a_change_takes_a_new_capture(gpu, place):
     ("read", "setup", "reason"),
     [
         ("warm.advance()", "", "`warm.calls` in Python"),
+        ("draw()", "import random; draw = random.Random(0).random", "Python or NumPy"),
         ("ws[0]", "ws = [1] * 5000", "`ws` is too large"),
     ],
 )
