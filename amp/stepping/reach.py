@@ -41,7 +41,7 @@ _LIBRARIES = tuple(
 )
 _DEPTH = 6  # from a function or a module
 _LARGEST = 4096  # entries of a container, each of which every replay looks at
-_UNNAMED = ("forward", "__call__", "__getattr__", "__getitem__", "__enter__", "__wrapped__")
+_UNNAMED = ("forward", "__call__", "__getattr__", "__getitem__", "__enter__")
 _ABSENT = object()
 
 
@@ -167,7 +167,8 @@ class Reach:
             self._visit(name if is_inner else f"{name}.{key}", item, depth, whole)
 
     def _items(self, name: str, items: Any, depth: int, whole: bool) -> None:
-        if not isinstance(items, tuple):
+        # Each module has a set, which no forward reads, and a slot costs every replay some Python.
+        if not (isinstance(items, tuple) or (whole and isinstance(items, set))):
             write = partial(items.__setitem__, slice(None)) if isinstance(items, list) else None
             self._slot(items, None, Slot(name, partial(tuple, items), write))
         for index, item in enumerate(tuple(items)):
@@ -180,9 +181,8 @@ class Reach:
 
     def _attributes(self, name: str, owner: Any, depth: int) -> None:
         own, kind = ({}, owner) if isinstance(owner, type) else (_own(owner), type(owner))
-        if (
-            type(owner).__dictoffset__ and kind is not owner
-        ):  # it may get one that the code asks for
+        self._visit(name, own.get("__wrapped__"), depth, False)
+        if type(owner).__dictoffset__ and not _is_tool(owner):  # it may get one that is asked for
             self._slot(owner, None, Slot(name, partial(_count_among, self.names, own)))
         for key in sorted(self.names & own.keys()):
             self._entry(f"{name}.{key}", own, key, depth)
