@@ -24,7 +24,7 @@ from amp.stepping.rehearsal import Rehearsal, has_gradients
 from amp.stepping.surroundings import Surroundings
 from amp.stepping.witness import Uncapturable
 from amp.torch_internals.distributed import in_process_group
-from amp.torch_internals.stepping import has_users_step_hooks
+from amp.torch_internals.stepping import compiler_has_graphs, has_users_step_hooks
 
 MAX_SIGNATURES = 8
 # A signature is given up after this many changes in a row that left no time for enough replays.
@@ -106,7 +106,7 @@ class Replayer:
             self._say(*plan.refusal)
             return eagerly()
         if plan.recording is None or not plan.is_rehearsed():
-            return self._rehearse(plan, eagerly, nests.distinct_tensors(leaves))
+            return self._rehearse(plan, eagerly, arguments)
         plan.replays += 1
         return plan.recording.replay(nests.distinct_tensors(leaves))
 
@@ -122,6 +122,9 @@ class Replayer:
         """To any graph, for now."""
         if in_process_group() and dist.get_world_size() > 1:
             return "it runs on several ranks"
+        if compiler_has_graphs():
+            self._drop_recordings()
+            return "torch.compile has CUDA graphs too, and frees memory that others use"
         for optimizer, engine in zip(self.optimizers, self.engines, strict=True):
             name, table = type(optimizer).__name__, engine.table
             fuses = optimizer is engine.optimizer and engine.fuses and not table.has_duplicates
@@ -165,16 +168,21 @@ class Replayer:
             self._plans[signature] = plan
         return self._plans[signature]
 
-    def _rehearse(self, plan: _Plan, eagerly: Callable[[], Any], tensors: list[Tensor]) -> Any:
+    def _rehearse(self, plan: _Plan, eagerly: Callable[[], Any], arguments: Arguments) -> Any:
         reach = Reach(self.function, [*self.models, *plan.objects])
         surroundings = Surroundings(reach, self.engines, self._graphs.device)
         random_state = randomness.host_state(reach.generators)
         had_gradients = set(filter(has_gradients, self.engines))
-        rehearsal = Rehearsal(self.engines, tensors)
+        rehearsal = Rehearsal(self.engines, arguments)
         result = rehearsal.run(eagerly)
         if reach.iterators:
             name = reach.iterators[0]
             plan.refusal = f"it draws from `{name}`. Pass the batch as an argument", None
+        elif reach.too_large:
+            name = reach.too_large[0]
+            plan.refusal = f"`{name}` is too large to watch for changes. Make it a tensor", None
+        elif reach.names & randomness.SETTERS:  # the capture would not see it on a GPU alone
+            plan.refusal = randomness.SEEDS, None
         elif rehearsal.obstacle is not None:
             plan.refusal = rehearsal.obstacle, None
         elif (change := surroundings.change_by_call()) is not None:
@@ -201,13 +209,17 @@ class Replayer:
     def _strike(self, plan: _Plan, reason: str) -> None:
         """Have it start over, unless that has happened too often."""
         if plan.recording is not None:
-            for each in self._plans.values():
-                each.recording = None
-            self._graphs.clear()
+            self._drop_recordings()
         plan.strikes = 1 if plan.replays >= ENOUGH else plan.strikes + 1
         plan.surroundings, plan.replays, plan.drops = None, 0, set()
         if plan.strikes >= PATIENCE:
             plan.refusal = reason, None
+
+    def _drop_recordings(self) -> None:
+        for plan in self._plans.values():
+            plan.recording = None
+        if self._graphs is not None:
+            self._graphs.clear()
 
     def _say(self, reason: str, line: str | None = None) -> None:
         """Before the step, since a warning may be an error."""

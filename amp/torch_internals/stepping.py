@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable
 from itertools import chain
 from operator import attrgetter
@@ -40,9 +41,27 @@ class OpListener(TorchDispatchMode):
         return True
 
 
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Those of its arguments that it writes to."""
+    declared = op._schema.arguments if hasattr(op, "_schema") else ()
+    given = dict(zip(map(attrgetter("name"), declared), args, strict=False), **kwargs)
+    return [given.get(each.name) for each in declared if each.is_write]
+
+
 def accumulating_leaf() -> Tensor | None:
     """The tensor whose `.grad` autograd is writing on this thread."""
     return getattr(_C._current_autograd_node(), "variable", None)
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return _C._autograd._get_sequence_nr()
+
+
+def is_in_node_before(number: int) -> bool:
+    """Whether this thread is in the backward of an older node."""
+    node = _C._current_autograd_node()
+    return node is not None and node._sequence_nr() < number
 
 
 def gradient_hooks(tensors: list[Tensor]) -> list[int]:
@@ -68,6 +87,13 @@ def stop_allocating_to(pool: Any, device: torch.device) -> None:
     """After a capture that CUDA has broken off. Newer versions of torch have done it themselves."""
     with contextlib.suppress(RuntimeError):
         _C._cuda_endAllocateToPool(device.index, pool)
+        _C._cuda_releasePool(device.index, pool)  # only a graph whose capture has ended does that
+
+
+def compiler_has_graphs() -> bool:
+    """Each time that it warms one up or captures one, it frees all of cuBLAS's workspaces."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return trees is not None and bool(getattr(trees.local, "tree_manager_containers", None))
 
 
 def kernel_choices() -> tuple[Any, ...]:

@@ -4,13 +4,17 @@ import contextlib
 import gc
 import inspect
 import itertools
+import queue
 import random
+import sys
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import amp
 from amp.stepping import replay
@@ -78,7 +82,34 @@ def other_parameter(run, x, y):
     return run.other.grad.clone()
 
 
+def seed_from_a_library(run, x, y):
+    run.seed(0)
+    return run.step(x + 1, y)  # here
+
+
+def own_generator(run, x, y):
+    noise = torch.rand([], device=run.device, generator=run.generator)  # here
+    return run.step(x + noise, y)
+
+
+def checkpoint_around_an_update(run, x, y):
+    run.optimizer.zero_grad()
+    loss = checkpoint(lambda x: run.model(x).float().mean(), x, use_reentrant=False)  # here
+    run.average.update()
+    backward(loss, run.optimizer)
+    run.optimizer.step()
+
+
+def uncounted_write(run, x, y):
+    x.data.mul_(2)  # here
+    return run.step(x, y), x
+
+
 FAIL_IN_CAPTURE = {
+    uncounted_write: "writes to one of its arguments",
+    seed_from_a_library: "seeds torch's generator",
+    own_generator: "Generator of its own",
+    checkpoint_around_an_update: "checkpoint draws random numbers",
     item_in_the_forward: "reads a value",
     item_in_the_backward: "reads a value",
     item_before_the_update: "reads a value",
@@ -95,6 +126,8 @@ def five_steps(body, run, decorate, steps=5):
     run.other, run.count = nn.Parameter(torch.ones([], device=run.device)), 0
     run.numbers, run.carried = itertools.count(), [torch.zeros([], device=run.device)]
     run.schedule = torch.optim.lr_scheduler.StepLR(run.optimizer, 100)
+    run.seed, run.generator = torch.manual_seed, torch.Generator(run.device)
+    run.average = amp.EMA(run.model)
     random.seed(0)
     step = decorate(partial(body, run))
     return [step(*run.batch(index)) for index in range(steps)]
@@ -155,6 +188,7 @@ OTHER_OBSTACLES = {
     "writes to one of its arguments": lambda run, x, y: run.step(x.mul_(2), y),
     "gradients from before the call": never_clears,
     "sets a value in optimizer.param_groups": sets_the_rate,
+    "seeds torch's": lambda run, x, y: (torch.cuda.manual_seed(0), run.step(x, y)),
     "writes to a master": writes_a_master,
 }
 
@@ -167,6 +201,19 @@ def test_python_that_a_replay_would_not_repeat(gpu, reason):
     assert (len(said), gpu.replays) == (1, 0)
 
 
+def test_a_state_that_is_carried_in_an_argument(gpu):
+    def program(run, decorate):
+        @decorate
+        def step(state, x, y):
+            state["last"] = run.step(x + state["last"], y)
+
+        state = {"last": torch.zeros([], device=run.device)}
+        return [step(state, *run.batch(index)) for index in range(4)], state
+
+    with pytest.warns(UserWarning, match="writes to one of its arguments"):
+        assert_twins(program, gpu.device, AUTO)
+
+
 def test_an_optimizer_without_a_kernel(gpu):
     with pytest.warns(UserWarning, match=r"twins.py:\d+.*RMSprop steps through its own") as said:
         assert_twins(
@@ -176,6 +223,33 @@ def test_an_optimizer_without_a_kernel(gpu):
             make=torch.optim.RMSprop,
         )
     assert (len(said), gpu.captures) == (1, 0)
+
+
+def test_updates_in_the_backward_run_eagerly_and_are_not_repeated(gpu):
+    program = partial(five_steps, Run.step)
+    settings = {"update_in_backward": True, "half_dtype": "bf16"}
+    with pytest.warns(UserWarning, match="update_in_backward=True updates where") as said:
+        assert_twins(program, gpu.device, AUTO, **settings)
+    assert (len(said), gpu.captures) == (1, 0)
+    run = Run(gpu.device, **settings)
+    for choice in ("retry", "cure"):
+        with pytest.raises(ValueError, match=f"{choice}.*update_in_backward=True cannot undo"):
+            amp.train_step(run.model, run.optimizer, on_overflow=choice)
+
+
+def test_no_graph_outlives_the_compilers_first(gpu, monkeypatch):
+    def program(run, decorate):
+        trees = SimpleNamespace(local=SimpleNamespace(tree_manager_containers={}))
+        monkeypatch.setitem(sys.modules, "torch._inductor.cudagraph_trees", trees)
+        step, losses = decorate(run.step), []
+        for index in range(5):
+            trees.local.tree_manager_containers = {0: None} if index == 3 else {}
+            losses.append(step(*run.batch(index)))
+        return losses
+
+    with pytest.warns(UserWarning, match="torch.compile has CUDA graphs too"):
+        assert_twins(program, gpu.device, AUTO)
+    assert (gpu.captures, gpu.replays) == (2, 2)
 
 
 def test_a_step_hook_runs_on_every_step_for_as_long_as_it_is_there(gpu):
@@ -227,13 +301,14 @@ def test_graph_true_raises_and_makes_no_step(gpu):
 
 def test_an_interrupt_in_a_capture_makes_no_step(gpu):
     def program(run, decorate):
-        stops = [KeyboardInterrupt] * 300  # too long to look into
+        stops = queue.SimpleQueue()  # amp cannot look into it
+        stops.put(KeyboardInterrupt)
 
         @decorate
         def step(x, y):
             loss = run.step(x, y)
-            if torch.cuda.is_current_stream_capturing() and len(stops) == 300:
-                raise stops.pop()
+            if torch.cuda.is_current_stream_capturing() and not stops.empty():
+                raise stops.get()
             return loss
 
         losses = []
