@@ -5,26 +5,25 @@ from __future__ import annotations
 from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
-from torch import Tensor
 
 from amp.distributed.fsdp import ShardPeers
+from amp.integrations._run import Run
 from amp.optim.engine import engine_of
 
 
 class AmpOptimizer(AcceleratedOptimizer):
-    skipped_steps: Tensor | int = 0  # counted on the device, so that `step` does not wait
+    amp_run: Run
 
     def step(self, closure: Any = None) -> None:
+        engine = engine_of(self) if self.gradient_state.sync_gradients else None
+        if engine is not None:
+            self.amp_run.notice_readers()
         super().step(closure)
-        engine = engine_of(self)
-        if self.gradient_state.sync_gradients and engine is not None and engine.skips:
-            self.skipped_steps = self.skipped_steps + engine.last.overflow.ne(0)
+        if engine is not None:
+            self.amp_run.count_step(engine)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        """Every backward names all optimizers, so a generator's overflow is its critic's too.
-
-        That verdict goes with the gradients, except for shards, where only one rank may know of it.
-        """
+        """A due skip goes with the gradients, except for shards, where one rank may know of it."""
         engine = engine_of(self)
         drops_gradients = self.gradient_state.sync_gradients and engine and engine.awaits_step
         if engine is not None and drops_gradients and not isinstance(engine.peers, ShardPeers):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from amp.integrations._lightning_packages import is_a, overrides
+from amp.integrations._run import check_in_backward
 
 
 def check_strategy(strategy: Any, options: Mapping[str, Any]) -> None:
@@ -15,7 +16,7 @@ def check_strategy(strategy: Any, options: Mapping[str, Any]) -> None:
             "strategy and replace this plug-in with Lightning's precision=."
         )
     if name := _find([strategy], "DDPStrategy"):
-        _check_in_backward(options, name, "Pass devices=1")
+        check_in_backward(options, name, "Pass devices=1")
 
 
 def check_fit(module: Any, options: Mapping[str, Any]) -> None:
@@ -27,13 +28,13 @@ def check_fit(module: Any, options: Mapping[str, Any]) -> None:
             "are lost. Use amp.EMA in a callback of your own, or opt_level='O1'."
         )
     if trainer.accumulate_grad_batches > 1:
-        _check_in_backward(options, "accumulate_grad_batches", "Use larger batches")
+        check_in_backward(options, "accumulate_grad_batches", "Use larger batches")
     if name := _find(callbacks, "GradientAccumulationScheduler"):
-        _check_in_backward(options, name, "Use larger batches")
+        check_in_backward(options, name, "Use larger batches")
     if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
-        _check_in_backward(options, "gradient_clip_algorithm='value'", "Clip by norm")
+        check_in_backward(options, "gradient_clip_algorithm='value'", "Clip by norm")
     if overrides(module, "configure_gradient_clipping"):
-        _check_in_backward(options, "configure_gradient_clipping", "Pass gradient_clip_val")
+        check_in_backward(options, "configure_gradient_clipping", "Pass gradient_clip_val")
 
 
 def check_full_masters(trainer: Any) -> None:
@@ -42,14 +43,6 @@ def check_full_masters(trainer: Any) -> None:
         raise ValueError(
             f"{name} looks for the model's parameters in the optimizer, which holds "
             "their fp32 masters. Use opt_level='auto' in bf16, or opt_level='O1'."
-        )
-
-
-def _check_in_backward(options: Mapping[str, Any], setting: str, way_out: str) -> None:
-    if options.get("update_in_backward") and options.get("enabled", True):
-        raise ValueError(
-            f"{setting} needs the gradients after the backward, and update_in_backward=True has "
-            f"used them up by then. {way_out}, or omit update_in_backward."
         )
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import amp
 from amp.integrations import _lightning_limits as limits
 from amp.integrations._lightning_packages import overrides
-from amp.integrations._lightning_run import Run, numbered
+from amp.integrations._lightning_run import Run
 from amp.integrations._lightning_schedulers import hold_on_skips
+from amp.integrations._run import numbered
 from amp.optim.masters import weight_of
 from amp.optim.model_hooks import AdoptWrites
 from amp.torch_internals.optimizers import find_hook

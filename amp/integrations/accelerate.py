@@ -7,11 +7,10 @@ import inspect
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 from amp import frontend
 from amp.casting import disable_casts
 from amp.integrations._packages import require
+from amp.integrations._run import Run, trained_by
 from amp.kernels.formats import HALF_DTYPES
 from amp.optim.engine import Engine, engine_of
 from amp.optim.prepared import behind_proxies
@@ -33,7 +33,15 @@ from amp.integrations._accelerate_optimizer import AmpOptimizer  # noqa: E402
 __all__ = ["Accelerator"]
 
 # Not scaler.pt, which a run without amp would try to load into a GradScaler.
-_FILE, _VERSION = "amp.pt", 1
+_FILE = "amp.pt"
+
+
+class _Run(Run):
+    state_name = _FILE
+    to_choose_optimizer = (
+        "Name those to update with `with amp.scale_loss(loss, [optimizer]) as scaled: "
+        "scaled.backward()`, or freeze the weights of the others first"
+    )
 
 
 class Accelerator(accelerate.Accelerator):
@@ -44,8 +52,7 @@ class Accelerator(accelerate.Accelerator):
 
     def __init__(self, *args: Any, amp: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._amp_options = _checked_options(amp)
-        self._amp_models: WeakSet[nn.Module] = WeakSet()
-        self._amp_has_begun = False
+        self._amp_run = _Run(self._amp_options or {})
         if amp is not None:
             given = inspect.signature(accelerate.Accelerator).bind(*args, **kwargs)
             limits.check_arguments(given.arguments)
@@ -99,8 +106,12 @@ class Accelerator(accelerate.Accelerator):
             self._initialize({}, [optimizer])
         # Accelerate moves the state through a state_dict, which would copy the masters for nothing.
         wrapper = super().prepare_optimizer(optimizer, bool(optimizer.state) and device_placement)
-        wrapper.__class__ = AmpOptimizer
+        wrapper.__class__, wrapper.amp_run = AmpOptimizer, self._amp_run
         return wrapper
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._amp_run.retire_optimizers()
+        return super().free_memory(*objects)
 
     def _initialize(
         self, models: Mapping[nn.Module, bool | None], optimizers: Sequence[Any] = ()
@@ -110,7 +121,8 @@ class Accelerator(accelerate.Accelerator):
         bare = {
             self.unwrap_model(m, keep_torch_compile=self.is_fsdp2): p for m, p in models.items()
         }
-        new = [model for model in bare if model not in self._amp_models]
+        run = self._amp_run
+        new = [model for model in bare if model not in run.models]
         everyone = dict.fromkeys(map(behind_proxies, (*self._optimizers, *optimizers)))
         waiting = [each for each in everyone if engine_of(each) is None]
         for optimizer in waiting:
@@ -120,23 +132,11 @@ class Accelerator(accelerate.Accelerator):
         if new:
             for model in new:
                 self._place(model, bare[model])
-            self._call_initialize(new, [each for each in waiting if _trained_by(each, new)])
-        for optimizer in waiting:
-            if engine_of(optimizer) is None and (own := _trained_by(optimizer, self._amp_models)):
-                frontend.prepare_optimizer(optimizer, nn.ModuleList(own))
-
-    def _call_initialize(self, models: list[nn.Module], optimizers: list[Any]) -> None:
-        # Each call makes new scalers, and a run that is under way keeps its scale.
-        scales = frontend.state_dict() if self._engines() else None
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"\w+ has no effect here: no optimizer was given")
-            if self._amp_has_begun:
-                warnings.filterwarnings("ignore", ".* this call starts their loss scale afresh")
-            frontend.initialize(models, optimizers, **self._amp_options or {})
-        if scales is not None:
-            frontend.load_state_dict(scales)
-        self._amp_models.update(models)
-        self._amp_has_begun = True
+            own = [each for each in waiting if trained_by(each, new)]
+            run.add_models(new, own, afresh=not (self._models or self._optimizers))
+        for optimizer in filterfalse(run.has_optimizer, everyone):
+            if trained_by(optimizer, run.models):
+                run.add_optimizer(optimizer)
 
     def _place(self, model: nn.Module, asked: bool | None) -> None:
         """Ahead of Accelerate, since "auto" chooses by the device."""
@@ -162,9 +162,6 @@ class Accelerator(accelerate.Accelerator):
                 if param.requires_grad and param.dtype in HALF_DTYPES:
                     param.data = param.data.float()
 
-    def _engines(self) -> list[Engine]:
-        return list(filter(None, map(engine_of, self._optimizers)))
-
     # ---- a step ----
 
     def backward(self, loss: Tensor, *, loss_id: int = 0, **kwargs: Any) -> None:
@@ -172,27 +169,25 @@ class Accelerator(accelerate.Accelerator):
         if self._amp_options is None:
             super().backward(loss, **kwargs)
             return
-        if not (self._amp_models and self._optimizers):
+        run = self._amp_run
+        if not (run.models and self._optimizers):
             raise RuntimeError(
                 "amp needs the model and its optimizer before a backward. Call "
                 "`model, optimizer = accelerator.prepare(model, optimizer)` first."
             )
-        for optimizer in self._optimizers:
-            if engine_of(optimizer) is None:  # its model has not come, so it has none
-                frontend.prepare_optimizer(optimizer, _Beside(self._amp_models, optimizer))
-        # The scale moves once for a whole step, as a GradScaler's does.
-        later = not self.sync_gradients
+        for optimizer in filterfalse(run.has_optimizer, map(behind_proxies, self._optimizers)):
+            run.add_optimizer(optimizer)  # its model has not come, so it has none
         loss = loss / self.gradient_accumulation_steps
-        with frontend.scale_loss(loss, self._optimizers, loss_id, delay_overflow_check=later) as it:
-            it.backward(**kwargs)
+        # The scale moves once for a whole step, as a GradScaler's does.
+        with run.scale_loss(loss, loss_id, puts_off_check=not self.sync_gradients) as scaled:
+            scaled.backward(**kwargs)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         """Clips the true gradients. For whole optimizers and the L2 norm, their updates do that."""
         if self._amp_options is None:
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
         parameters = _listed(parameters)
-        ids = set(map(id, parameters))
-        engines = [engine for engine in self._engines() if not ids.isdisjoint(engine.table.ids)]
+        engines = self._engines_with(parameters)
         held = chain.from_iterable(engine.table.weights for engine in engines)
         if engines and norm_type == 2 and max_norm > 0 and _trained(held) == _trained(parameters):
             return frontend.clip_grad_norm_([engine.optimizer for engine in engines], max_norm)
@@ -208,21 +203,24 @@ class Accelerator(accelerate.Accelerator):
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """`backward` has done that, but not to the `.grad` of a weight with an fp32 master."""
         super().unscale_gradients(optimizer)
-        if any(engine.table.mastered for engine in self._engines()):
+        if any(engine.has_full_masters for engine in self._amp_run.engines):
             warnings.warn(
                 "unscale_gradients() cannot make true gradients of the model's half ones. Use "
                 "those of amp.master_params(optimizer), or clip with accelerator.clip_grad_norm_.",
                 stacklevel=2,
             )
 
+    def _engines_with(self, parameters: list[Tensor]) -> list[Engine]:
+        self._amp_run.notice_readers()  # before the caller's use of the gradients hides theirs
+        ids = set(map(id, parameters))
+        return [engine for engine in self._amp_run.engines if not ids.isdisjoint(engine.table.ids)]
+
     def _with_true_gradients(self, parameters: list[Tensor]) -> list[Tensor]:
         """A weight's master in its place, since the half gradient behind one stays scaled."""
-        ids = set(map(id, parameters))
         masters: dict[int, Tensor] = {}
-        for engine in self._engines():
-            if not ids.isdisjoint(engine.table.ids):
-                engine.expose()
-                masters.update(zip(map(id, engine.table.weights), engine.table.params, strict=True))
+        for engine in self._engines_with(parameters):
+            engine.expose()
+            masters.update(zip(map(id, engine.table.weights), engine.table.params, strict=True))
         return list(map(masters.get, map(id, parameters), parameters))
 
     @contextmanager
@@ -241,15 +239,8 @@ class Accelerator(accelerate.Accelerator):
         )
 
     def _amp_figures(self) -> dict[str, float]:
-        if not self._engines():
-            return {}
-        scales = [entry["loss_scale"] for entry in frontend.state_dict().values()]
-        ends = [f"_{index}" for index in range(len(scales))] if scales[1:] else [""]
-        figures = {f"amp/loss_scale{end}": scale for end, scale in zip(ends, scales, strict=False)}
-        return {**figures, "amp/skipped_steps": sum(self._skipped_steps())}
-
-    def _skipped_steps(self) -> list[int]:
-        return [int(optimizer.skipped_steps) for optimizer in self._optimizers]
+        figures = self._amp_run.metrics() if self._amp_run.engines else {}
+        return {name: torch.as_tensor(value).item() for name, value in figures.items()}
 
     def register_for_checkpointing(self, *objects: Any) -> None:
         averages = (each for each in objects if isinstance(each, frontend.EMA))
@@ -269,34 +260,14 @@ class Accelerator(accelerate.Accelerator):
         self._load_amp(folder)
 
     def _save_amp(self, folder: str) -> None:
-        state = {"amp": frontend.state_dict(), "skipped_steps": self._skipped_steps()}
-        torch.save({"version": _VERSION, **state}, Path(folder, _FILE))
+        torch.save(self._amp_run.state_dict(), Path(folder, _FILE))
 
     def _load_amp(self, folder: str) -> None:
         """A run without amp has left a GradScaler's state, or none."""
         if (path := Path(folder, _FILE)).exists():
-            saved = torch.load(path, weights_only=True)
-            if saved.get("version") != _VERSION:
-                raise ValueError(
-                    f"{path} has format version {saved.get('version')!r}, and this amp reads "
-                    f"version {_VERSION}. Upgrade amp-torch."
-                )
-            frontend.load_state_dict(saved["amp"])
-            for optimizer, count in zip(self._optimizers, saved["skipped_steps"], strict=False):
-                optimizer.skipped_steps = count
+            self._amp_run.load_state_dict(torch.load(path, weights_only=True))
         elif (path := Path(folder, accelerate.utils.SCALER_NAME)).exists():
             frontend.load_state_dict(torch.load(path, weights_only=True))
-
-
-class _Beside(nn.ModuleList):
-    """Lends the options of these models to an optimizer of loose tensors, such as loss weights."""
-
-    def __init__(self, models: Iterable[nn.Module], optimizer: Any) -> None:
-        super().__init__(models)
-        self.optimizer = optimizer
-
-    def parameters(self, recurse: bool = True) -> Iterator[Any]:
-        return _held_by(self.optimizer)
 
 
 def _checked_options(options: Mapping[str, Any] | None) -> dict[str, Any] | None:
@@ -313,15 +284,6 @@ def _checked_options(options: Mapping[str, Any] | None) -> dict[str, Any] | None
         raise TypeError(f"amp= goes to amp.initialize, which {error}.") from None
     # Accelerate's models give fp32, and code that follows relies on that.
     return {"cast_model_outputs": torch.float32, **options}
-
-
-def _held_by(optimizer: Any) -> Iterator[Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"])
-
-
-def _trained_by(optimizer: Any, models: Iterable[nn.Module]) -> list[nn.Module]:
-    held = set(map(id, _held_by(optimizer)))
-    return [model for model in models if not held.isdisjoint(map(id, model.parameters()))]
 
 
 def _trained(parameters: Iterable[Tensor]) -> set[int]:

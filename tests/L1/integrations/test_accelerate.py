@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import pickle
 from types import SimpleNamespace
 
 import accelerate
@@ -236,6 +237,82 @@ def test_a_generators_overflow_does_not_skip_its_critic():
     assert (first.step_was_skipped, second.step_was_skipped) == (True, False)
     assert (generator.weight.item(), critic.weight.item()) == (1, 0.75)
     assert [entry["loss_scale"] for entry in amp.state_dict().values()] == [256, 128]
+
+
+def gan(accelerator, zeroes_models=True, spoiled=None, freezes=False):
+    """A step of the critic and then one of the generator, three times. Gives how far they move."""
+    torch.manual_seed(0)
+    both = nn.Sequential(generator := nn.Linear(8, 8), critic := mlp())
+    start, optimizers = weights(both), (torch.optim.SGD(m.parameters(), lr=0.1) for m in both)
+    *_, for_generator, for_critic = accelerator.prepare(*both, *optimizers)
+    for step, is_critics in itertools.product(range(3), (True, False)):
+        model, optimizer = (critic, for_critic) if is_critics else (generator, for_generator)
+        if freezes:
+            both.requires_grad_(False)
+            model.requires_grad_(True)
+        (model if zeroes_models else optimizer).zero_grad()
+        fake = generator(torch.randn(6, 8))
+        loss = (critic(fake.detach()) - 1 if is_critics else critic(fake)).square().mean()
+        if step == spoiled and not is_critics:
+            if not isinstance(accelerator, Accelerator):
+                continue
+            hf.spoil(loss)
+        accelerator.backward(loss)
+        optimizer.step()
+    return weights(both) - start
+
+
+@recipes("O2-fp16", "auto-bf16")
+@pytest.mark.parametrize("zeroes_models", [False, True])
+def test_a_gan_loses_only_the_step_that_overflowed(recipe, zeroes_models):
+    expected = gan(accelerate.Accelerator(cpu=True), zeroes_models, spoiled=1)
+    moved = gan(Accelerator(cpu=True, amp=options(recipe)), zeroes_models, spoiled=1)
+    assert_near(moved, expected, recipe)
+
+
+def test_an_optimizer_that_no_loss_reaches_leaves_the_scale_to_move_once_a_step():
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3, amp=options("O2-fp16"))
+    model, _, *optimizers = one_weight_each(accelerator, 2)
+    scales = []
+    for x in [1000, *[1] * 11]:
+        with accelerator.accumulate(model):
+            accelerator.backward(output(model, float(x)))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        scales.append(amp.state_dict()["loss_scaler0"]["loss_scale"])
+    assert scales == [256] * 2 + [128] * 9 + [256]
+    assert model.weight.item() == pytest.approx(0.25, abs=1e-3)
+
+
+def test_a_batch_that_is_dropped_takes_its_skip_along():
+    accelerator = Accelerator(cpu=True, amp=options("O2-fp16"))
+    model, optimizer = one_weight_each(accelerator, 1)
+    for x in (1000.0, 1.0):
+        optimizer.zero_grad()
+        accelerator.backward(output(model, x))
+    optimizer.step()
+    assert model.weight.item() == 0.75
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_reading_a_scaled_gradient_gets_a_warning(clips):
+    accelerator = Accelerator(cpu=True, amp=options("O2-fp16"))
+    model, optimizer = one_weight_each(accelerator, 1)
+    accelerator.backward(output(model))
+    assert model.weight.grad.norm() == 256
+    with pytest.warns(UserWarning, match=r"still scaled.*amp\.master_params"):
+        accelerator.clip_grad_norm_(model.parameters(), 1) if clips else optimizer.step()
+
+
+def test_an_accelerator_can_be_pickled():
+    accelerator = Accelerator(cpu=True, amp=options("O2-fp16"))
+    kept = one_weight_each(accelerator, 1)
+    accelerator.free_memory(*kept)
+    model, optimizer = one_weight_each(twin := pickle.loads(pickle.dumps(accelerator)), 1)
+    twin.backward(output(model))
+    optimizer.step()
+    assert (model.weight.dtype, model.weight.item()) == (torch.float16, 0.75)
 
 
 @recipes("O2-fp16", "auto-bf16")
