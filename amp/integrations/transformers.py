@@ -57,6 +57,9 @@ class TrainerMixin(_Base):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         options = self._amp_options
+        if isinstance(options, Mapping):
+            # The labels are among the model's inputs, and must not be rounded.
+            options = {"cast_model_inputs": False, **options}
         if isinstance(options, Mapping) and options.get("update_in_backward"):
             # The Trainer would clip when the gradients are gone.
             options = {"max_grad_norm": self.args.max_grad_norm or None, **options}

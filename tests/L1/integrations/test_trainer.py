@@ -212,6 +212,21 @@ def test_training_again_goes_on_and_so_does_another_trainer(recipe, tmp_path, **
         assert_all_near(actual, wanted, recipe)
 
 
+class Regression(torch.nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": (super().forward(x).float() + 1000 - labels).square().mean()}
+
+
+def test_labels_are_not_rounded(tmp_path):
+    def run(recipe):
+        torch.manual_seed(0)
+        rows = [{"x": torch.randn(4), "labels": 1000 + torch.randn(1)} for _ in range(8)]
+        make, given = functools.partial(Regression, 4, 1), {"train_dataset": rows}
+        return trained(trainer_for(recipe, tmp_path, make, (), given, max_steps=2))
+
+    assert_all_near(run("O2-bf16"), run(None), "bf16")
+
+
 def test_model_init_starts_each_run_afresh(tmp_path):
     trainer = trainer_for("O2-fp16", tmp_path, None, [1], {"model_init": lambda: llama()})
     trainer.evaluate()
