@@ -65,6 +65,12 @@ class TrainerMixin(_Base):
             options = {"max_grad_norm": self.args.max_grad_norm or None, **options}
         self.accelerator: Any = Accelerator(**self._accelerator_args, amp=options)
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:  # another Trainer may have the model next
+            self.accelerator._amp_run.retire_optimizers()
+
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         if self._amp_options is None or self.is_fsdp_enabled:
             return super()._wrap_model(model, training, dataloader)

@@ -227,6 +227,16 @@ def test_labels_are_not_rounded(tmp_path):
     assert_all_near(run("O2-bf16"), run(None), "bf16")
 
 
+def test_a_trainer_that_has_finished_leaves_the_gradients_alone(tmp_path):
+    args = arguments(tmp_path, gradient_accumulation_steps=1, max_steps=1)
+    given = options("auto-bf16", update_in_backward=True)
+    (first := Trainer(llama(), args, None, ROWS, amp=given)).train()
+    before = weights(first.model)
+    first.model(IDS, labels=IDS).loss.backward()
+    assert_identical(weights(first.model), before)
+    assert trained(Trainer(first.model, args, None, ROWS, amp=given))["moved"].any()
+
+
 def test_model_init_starts_each_run_afresh(tmp_path):
     trainer = trainer_for("O2-fp16", tmp_path, None, [1], {"model_init": lambda: llama()})
     trainer.evaluate()
