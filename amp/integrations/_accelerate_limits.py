@@ -12,6 +12,7 @@ from accelerate.utils import AutocastKwargs, GradScalerKwargs, parse_flag_from_e
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from amp.integrations._run import check_in_backward
 from amp.torch_internals.tensors import is_sharded
 
 _SPLIT = (
@@ -62,13 +63,21 @@ def check_fsdp_version(version: int) -> None:
         )
 
 
-def check_state(accelerator: accelerate.Accelerator) -> None:
+def check_state(accelerator: accelerate.Accelerator, options: Mapping[str, Any]) -> None:
     """What shows only once Accelerate has looked at the machine."""
     if accelerator.distributed_type == accelerate.DistributedType.XLA:
         raise ValueError("amp does not run on XLA. Remove amp=, and use mixed_precision='bf16'.")
     config = accelerator.parallelism_config
     if config and (config.tp_enabled or config.cp_enabled or config.sp_enabled):
         raise ValueError(_SPLIT)
+    if (kind := accelerator.distributed_type) != accelerate.DistributedType.NO:
+        check_in_backward(options, f"A run with DDP or FSDP ({kind.value})", "Launch one process")
+    check_accumulation(options, accelerator.gradient_accumulation_steps)
+
+
+def check_accumulation(options: Mapping[str, Any], steps: int) -> None:
+    if steps > 1:
+        check_in_backward(options, "gradient_accumulation_steps", "Use larger batches")
 
 
 def check_model(model: nn.Module) -> None:

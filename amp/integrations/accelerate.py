@@ -58,7 +58,7 @@ class Accelerator(accelerate.Accelerator):
             limits.check_arguments(given.arguments)
         super().__init__(*args, **kwargs)
         if amp is not None:
-            limits.check_state(self)
+            limits.check_state(self, amp)
             self.register_save_state_pre_hook(self._before_save)
             self.register_load_state_pre_hook(self._before_load)
 

@@ -60,9 +60,7 @@ class TrainerMixin(_Base):
         if isinstance(options, Mapping):
             # The labels are among the model's inputs, and must not be rounded.
             options = {"cast_model_inputs": False, **options}
-        if isinstance(options, Mapping) and options.get("update_in_backward"):
-            # The Trainer would clip when the gradients are gone.
-            options = {"max_grad_norm": self.args.max_grad_norm or None, **options}
+            limits.check_accumulation(options, self.args.gradient_accumulation_steps)
         self.accelerator: Any = Accelerator(**self._accelerator_args, amp=options)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,6 +68,12 @@ class TrainerMixin(_Base):
             return super().train(*args, **kwargs)
         finally:  # another Trainer may have the model next
             self.accelerator._amp_run.retire_optimizers()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        for engine in self.accelerator._amp_run.engines:
+            if engine.options.update_in_backward and self.args.max_grad_norm > 0:
+                engine.clip(self.args.max_grad_norm)  # the Trainer's own clip comes too late
+        return super().training_step(*args, **kwargs)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         if self._amp_options is None or self.is_fsdp_enabled:

@@ -270,6 +270,25 @@ def test_a_gan_loses_only_the_step_that_overflowed(recipe, zeroes_models):
     assert_near(moved, expected, recipe)
 
 
+def test_an_update_in_the_backward_must_know_its_optimizer():
+    given = options("auto-bf16", update_in_backward=True)
+    expected = gan(accelerate.Accelerator(cpu=True))
+    assert_near(gan(Accelerator(cpu=True, amp=given), freezes=True), expected, "bf16")
+
+    accelerator = Accelerator(cpu=True, amp=given)
+    generator, critic, first, _ = one_weight_each(accelerator, 2)
+    loss = critic(generator(torch.ones(1))).sum()
+    with pytest.raises(RuntimeError, match=r"which of several optimizers.*amp\.scale_loss"):
+        accelerator.backward(loss)
+    with amp.scale_loss(loss, [first]) as scaled:
+        scaled.backward()
+    first.step()
+    assert (generator.weight.item(), critic.weight.item()) == (0.75, 1)
+
+    with pytest.raises(ValueError, match="gradient_accumulation_steps needs the gradients"):
+        Accelerator(cpu=True, gradient_accumulation_steps=2, amp=given)
+
+
 def test_an_optimizer_that_no_loss_reaches_leaves_the_scale_to_move_once_a_step():
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3, amp=options("O2-fp16"))
     model, _, *optimizers = one_weight_each(accelerator, 2)

@@ -283,7 +283,9 @@ def test_any_optimizer_follows_fp32(recipe, optim, tmp_path):
 def test_an_update_in_the_backward_takes_the_trainers_clipping(limit, tmp_path):
     settings = {"gradient_accumulation_steps": 1, "max_grad_norm": limit, "max_steps": 1}
     expected = trained(trainer_for(None, tmp_path, **settings))
-    given = options("auto-bf16", update_in_backward=True)
+    given = options("auto-bf16", update_in_backward=True, max_grad_norm=99)
+    with pytest.raises(ValueError, match="gradient_accumulation_steps needs the gradients"):
+        Trainer(llama(), arguments(tmp_path), amp=given)
     results = trained(Trainer(llama(), arguments(tmp_path, **settings), None, ROWS, amp=given))
     if limit:  # each tensor has its share of it
         assert 0 < results.pop("moved").norm() < 1.001 * expected.pop("moved").norm()
