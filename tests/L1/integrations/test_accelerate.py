@@ -289,6 +289,29 @@ def test_an_update_in_the_backward_must_know_its_optimizer():
         Accelerator(cpu=True, gradient_accumulation_steps=2, amp=given)
 
 
+def test_fp8_gives_the_bits_of_a_plain_loop():
+    def train(fp8, accelerates=False):
+        hf.start_afresh()
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        given = options("auto-bf16", fp8=fp8, cast_model_outputs=torch.float32)
+        if accelerates:
+            accelerator = Accelerator(cpu=True, amp=given)
+            model, optimizer = accelerator.prepare(model, optimizer)
+        else:
+            amp.initialize(model, optimizer, **given)
+        for x in torch.randn(2, 4, 16):
+            (accelerator.backward if accelerates else torch.Tensor.backward)(model(x).std())
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(model)
+
+    fp8 = amp.Fp8(modules=[nn.Linear], emulate=True)
+    assert_identical(expected := train(fp8), train(fp8, accelerates=True))
+    assert not torch.equal(expected, train(False))
+
+
 def test_an_optimizer_that_no_loss_reaches_leaves_the_scale_to_move_once_a_step():
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3, amp=options("O2-fp16"))
     model, _, *optimizers = one_weight_each(accelerator, 2)

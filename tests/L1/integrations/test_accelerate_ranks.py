@@ -65,6 +65,8 @@ def on_a_rank(case, **given):
 
 
 def accelerator_case(engine, recipe, folder):
+    with pytest.raises(ValueError, match=r"DDP or FSDP .* Launch one process"):
+        loop.Accelerator(cpu=hf.is_on_cpu(), amp=hf.options("O1-bf16", update_in_backward=True))
     settings = {"sharded": engine == "fully_shard"}
     if engine == "plugin":
         settings["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
@@ -73,8 +75,6 @@ def accelerator_case(engine, recipe, folder):
     loop.test_a_checkpoint_resumes_bit_for_bit(recipe, folder, **settings)
     run = loop.Run(recipe, **settings)
     assert hasattr(run.model, "module" if engine == "DDP" else "reshard")
-    with pytest.raises(ValueError, match=r"DDP or FSDP .* Launch one process"):
-        loop.Accelerator(cpu=hf.is_on_cpu(), amp=hf.options("O1-bf16", update_in_backward=True))
     if engine != "DDP":
         with pytest.raises(ValueError, match="only the first rank's part"):
             run.accelerator.register_for_checkpointing(amp.EMA(run.model))

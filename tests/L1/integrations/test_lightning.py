@@ -379,6 +379,31 @@ def test_what_needs_gradients_after_the_backward_is_refused_at_set_up(name, opti
     assert model.net[0].weight.dtype == torch.float32
 
 
+def test_fp8_gives_the_bits_of_a_plain_loop():
+    def module():
+        made, sizes = Regression(), [(4, 16), (16, 16), (16, 2)]
+        made.net = torch.nn.Sequential(*(torch.nn.Linear(*size) for size in sizes))
+        return made
+
+    def plain_loop(fp8):
+        amp.reset()
+        (optimizer,), (config,) = (reference := module()).configure_optimizers()
+        amp.initialize(
+            reference, optimizer, opt_level="O1", half_dtype="bf16", verbosity=0, fp8=fp8
+        )
+        for batch in batches(2):
+            optimizer.zero_grad()
+            reference.training_step(batch).backward()
+            optimizer.step()
+            config["scheduler"].step()
+        return weights(reference)
+
+    fp8 = amp.Fp8(["net.1"], emulate=True)
+    fit(model := module(), batches(2), plugin("O1", "bf16", fp8=fp8))
+    assert torch.equal(weights(model), plain_loop(fp8))
+    assert not torch.equal(weights(model), plain_loop(False))
+
+
 def test_the_other_package_trains_and_clips_too():
     start = type("Old", (rig.Steps, pytorch_lightning.LightningModule), {})()
     options = {"kind": pytorch_lightning.Trainer, "gradient_clip_val": 0.3}

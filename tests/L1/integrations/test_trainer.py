@@ -292,6 +292,18 @@ def test_an_update_in_the_backward_takes_the_trainers_clipping(limit, tmp_path):
     assert_all_near(results, expected, "bf16")
 
 
+def test_fp8_is_near_bf16_and_resumes_bit_for_bit(tmp_path):
+    def trainer(fp8):
+        args = arguments(tmp_path, max_steps=2, save_strategy="steps", save_steps=1)
+        return Trainer(llama(), args, None, ROWS, amp=options("auto-bf16", fp8=fp8))
+
+    expected, fp8 = trained(trainer(False))["moved"], amp.Fp8(["*.mlp"], emulate=True)
+    moved = trained(trainer(fp8))["moved"]
+    assert 0.01 < (moved - expected).norm() / expected.norm() < 0.2
+    resumed = trained(trainer(fp8), resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert_identical(resumed["moved"], moved)
+
+
 def test_bitsandbytes_keeps_the_embeddings_state_in_fp32(tmp_path):
     def make():
         model = llama()
