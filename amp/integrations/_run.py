@@ -150,8 +150,10 @@ class Run:
         return owners
 
     def _starts_afresh(self, engine: Engine) -> bool:
-        """FSDP keeps the gradients of micro-batches elsewhere, so its shards only look empty."""
-        is_unsure = self._has_put_off_check or isinstance(engine.peers, ShardPeers)
+        """In the middle of a step it may only look empty: on this rank, or beside FSDP's sums."""
+        peers: Any = engine.peers
+        is_partial = isinstance(peers, ShardPeers) or (peers is not None and peers.has_local_sums)
+        is_unsure = is_partial or self._has_put_off_check
         return not (is_unsure or id(engine) in self._have_stepped) and is_empty(engine)
 
     def notice_readers(self) -> None:

@@ -19,6 +19,7 @@ from tests.L1.distributed.pool import Pool
 from tests.L1.integrations import hugging_face as hf
 from tests.L1.integrations import test_accelerate as loop
 from tests.L1.integrations import test_trainer as trainer
+from tests.rig import one_weight
 
 
 def set_ups(*usual):
@@ -80,6 +81,27 @@ def accelerator_case(engine, recipe, folder):
             run.accelerator.register_for_checkpointing(amp.EMA(run.model))
 
 
+class Heads(torch.nn.ModuleList):
+    def forward(self, count, x):
+        return sum(head(x).sum() for head in list(self)[:count])
+
+
+def heads_case(engine, recipe, folder):
+    """Under no_sync, the first rank has no gradient for the second optimizer."""
+    unused = accelerate.DistributedDataParallelKwargs(find_unused_parameters=True)
+    given = {"cpu": hf.is_on_cpu(), "kwargs_handlers": [unused], "amp": hf.options(recipe)}
+    accelerator, heads = loop.Accelerator(**given), Heads([one_weight(), one_weight()])
+    optimizers = (torch.optim.SGD(head.parameters(), lr=0.25) for head in heads)
+    model, *optimizers = accelerator.prepare(heads, *optimizers)
+    rank, x = accelerator.process_index, torch.ones(1, device=accelerator.device)
+    with accelerator.no_sync(model):
+        accelerator.backward(model(1 + rank, x))
+    accelerator.backward(model(2, x))
+    for optimizer in optimizers:
+        optimizer.step()
+    assert hf.weights(heads).tolist() == [0.5, 0.625 if accelerator.num_processes > 1 else 0.75]
+
+
 def trainer_case(engine, recipe, folder):
     settings = {"make": trainer.sharded if engine == "fully_shard" else trainer.llama}
     settings |= {"fsdp": True} if engine == "plugin" else {}
@@ -123,6 +145,10 @@ def compiled_case(engine, recipe, folder):
 @pytest.mark.parametrize("engine", ["DDP", "plugin"])
 def test_a_compiled_model(on_ranks, engine):
     on_ranks(compiled_case, engine, "O2-fp16")
+
+
+def test_optimizers_that_only_some_ranks_reach(on_ranks):
+    on_ranks(heads_case, "DDP", "O2-fp16")
 
 
 def test_adapters_in_half_under_the_plugin(on_ranks):
