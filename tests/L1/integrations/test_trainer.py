@@ -212,6 +212,31 @@ def test_training_again_goes_on_and_so_does_another_trainer(recipe, tmp_path, **
         assert_all_near(actual, wanted, recipe)
 
 
+class Regression(torch.nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": (super().forward(x).float() + 1000 - labels).square().mean()}
+
+
+def test_labels_are_not_rounded(tmp_path):
+    def run(recipe):
+        torch.manual_seed(0)
+        rows = [{"x": torch.randn(4), "labels": 1000 + torch.randn(1)} for _ in range(8)]
+        make, given = functools.partial(Regression, 4, 1), {"train_dataset": rows}
+        return trained(trainer_for(recipe, tmp_path, make, (), given, max_steps=2))
+
+    assert_all_near(run("O2-bf16"), run(None), "bf16")
+
+
+def test_a_trainer_that_has_finished_leaves_the_gradients_alone(tmp_path):
+    args = arguments(tmp_path, gradient_accumulation_steps=1, max_steps=1)
+    given = options("auto-bf16", update_in_backward=True)
+    (first := Trainer(llama(), args, None, ROWS, amp=given)).train()
+    before = weights(first.model)
+    first.model(IDS, labels=IDS).loss.backward()
+    assert_identical(weights(first.model), before)
+    assert trained(Trainer(first.model, args, None, ROWS, amp=given))["moved"].any()
+
+
 def test_model_init_starts_each_run_afresh(tmp_path):
     trainer = trainer_for("O2-fp16", tmp_path, None, [1], {"model_init": lambda: llama()})
     trainer.evaluate()
@@ -258,11 +283,25 @@ def test_any_optimizer_follows_fp32(recipe, optim, tmp_path):
 def test_an_update_in_the_backward_takes_the_trainers_clipping(limit, tmp_path):
     settings = {"gradient_accumulation_steps": 1, "max_grad_norm": limit, "max_steps": 1}
     expected = trained(trainer_for(None, tmp_path, **settings))
-    given = options("auto-bf16", update_in_backward=True)
+    given = options("auto-bf16", update_in_backward=True, max_grad_norm=99)
+    with pytest.raises(ValueError, match="gradient_accumulation_steps needs the gradients"):
+        Trainer(llama(), arguments(tmp_path), amp=given)
     results = trained(Trainer(llama(), arguments(tmp_path, **settings), None, ROWS, amp=given))
     if limit:  # each tensor has its share of it
         assert 0 < results.pop("moved").norm() < 1.001 * expected.pop("moved").norm()
     assert_all_near(results, expected, "bf16")
+
+
+def test_fp8_is_near_bf16_and_resumes_bit_for_bit(tmp_path):
+    def trainer(fp8):
+        args = arguments(tmp_path, max_steps=2, save_strategy="steps", save_steps=1)
+        return Trainer(llama(), args, None, ROWS, amp=options("auto-bf16", fp8=fp8))
+
+    expected, fp8 = trained(trainer(False))["moved"], amp.Fp8(["*.mlp"], emulate=True)
+    moved = trained(trainer(fp8))["moved"]
+    assert 0.01 < (moved - expected).norm() / expected.norm() < 0.2
+    resumed = trained(trainer(fp8), resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert_identical(resumed["moved"], moved)
 
 
 def test_bitsandbytes_keeps_the_embeddings_state_in_fp32(tmp_path):
