@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,13 +21,12 @@ MULTIPLE = 16
 _STATE_FLOATS = 10  # `State` in csrc/fp8/backend.h
 
 
-class Cast(NamedTuple):
-    """Of a tensor whose last dimension is the columns, and whose others together are the rows."""
-
-    plain: Tensor | None
-    turned: Tensor | None  # the transpose, with the rows padded to a multiple by zeros
-    inverse: Tensor  # gives the values back. It is not finite if any of them was not
-    state: Tensor | None = None  # the native kernels' record of what they have read
+# Of a tensor whose last dimension is the columns, and whose others together are the rows:
+# - its codes, or None
+# - their transpose, with the rows padded to a multiple by zeros, or None
+# - the inverse of the scale, which is not finite if any value was not
+# - the native kernels' record of what they have read, or None
+Cast = tuple[Any, Any, Tensor, Any]
 
 
 def in_torch(x: Tensor, dtype: torch.dtype, plain: bool, turned: bool) -> Cast:
@@ -37,41 +38,42 @@ def in_torch(x: Tensor, dtype: torch.dtype, plain: bool, turned: bool) -> Cast:
     if turned:
         wide = F.pad(wide, (0, 0, 0, -rows % MULTIPLE))
     codes = (wide * (ceiling / bound)).clamp(-top, top).to(dtype)
-    return Cast(
+    return (
         codes[:rows].contiguous() if plain else None,
         codes.t().contiguous() if turned else None,
         bound / ceiling,
+        None,
     )
 
 
 def natively(x: Tensor, dtype: torch.dtype, plain: bool, turned: bool) -> Cast:
     cols, device = x.shape[-1], x.device
     rows = x.numel() // cols
-    padded = rows + -rows % MULTIPLE
-    state = torch.empty(_STATE_FLOATS, dtype=torch.float32, device=device)
-    cast = Cast(
-        torch.empty(rows, cols, dtype=dtype, device=device) if plain else None,
-        torch.empty(cols, padded, dtype=dtype, device=device) if turned else None,
-        state[0],
-        state,
-    )
-    write(x, dtype, cast, again=False)
-    return cast
+    codes = torch.empty((rows, cols), dtype=dtype, device=device) if plain else None
+    padded = cols, rows + -rows % MULTIPLE
+    transpose = torch.empty(padded, dtype=dtype, device=device) if turned else None
+    state = torch.empty((_STATE_FLOATS,), dtype=torch.float32, device=device)
+    write(x, codes, transpose, state, dtype is E5M2, False)
+    return codes, transpose, state[0], state
 
 
-def write(x: Tensor, dtype: torch.dtype, cast: Cast, again: bool) -> None:
-    """`again`: `cast` is an earlier one. The device leaves it be if the values are as they were."""
+def write(x: Tensor, plain: Any, turned: Any, state: Tensor, e5m2: bool, again: bool) -> None:
+    """`again`: they hold an earlier cast. The device leaves it be if the values are the same."""
     if not x.is_contiguous() or x.data_ptr() % 16:
         x = x.detach().clone(memory_format=torch.contiguous_format)
-    module, reader = extensions.native("cuda" if x.is_cuda else "cpu")
-    job = reader, x, cast.plain, cast.turned, cast.state, dtype is E5M2, again
     if not x.is_cuda:
-        module.cast_fp8(*job, torch.get_num_threads())
+        _kernel("cpu")(x, plain, turned, state, e5m2, again, torch.get_num_threads())
     elif (index := x.get_device()) == current_gpu():
-        module.cast_fp8(*job, raw_stream(index))
+        _kernel("cuda")(x, plain, turned, state, e5m2, again, raw_stream(index))
     else:
         with torch.cuda.device(index):
-            module.cast_fp8(*job, raw_stream(index))
+            write(x, plain, turned, state, e5m2, again)
+
+
+@functools.cache
+def _kernel(device_type: str) -> Callable[..., None]:
+    module, reader = extensions.native(device_type)
+    return functools.partial(module.cast_fp8, reader)
 
 
 def verify(device: torch.device) -> None:
@@ -84,13 +86,11 @@ def verify(device: torch.device) -> None:
             x = values.to(source)
             got = natively(x.to(device), dtype, True, True)
             _compare(got, in_torch(x, dtype, True, True))
-            write(x.neg().to(device), dtype, got, again=True)
+            write(x.neg().to(device), got[0], got[1], got[3], dtype is E5M2, True)
             _compare(got, in_torch(x.neg(), dtype, True, True))
 
 
 def _compare(got: Cast, expected: Cast) -> None:
-    for name, ours, theirs in zip(Cast._fields[:3], got, expected, strict=False):
-        assert ours is not None
-        assert theirs is not None
+    for name, ours, theirs in zip(("plain", "turned", "inverse"), got, expected, strict=False):
         if not torch.equal(*(t.cpu().flatten().view(torch.uint8) for t in (ours, theirs))):
             raise RuntimeError(f"the cast to fp8 gave a wrong `{name}`")

@@ -24,7 +24,7 @@ def may_get_fp8(device: torch.device) -> bool:
 
 @internals.run_while_tracing
 def has_scaled_mm(device: torch.device) -> bool:
-    return device.type == "cpu" or has_fp8(device)
+    return has_fp8(device) or device.type == "cpu"
 
 
 @internals.run_while_tracing

@@ -18,7 +18,7 @@ from amp.casting.settings import HALF_DTYPES, settings
 from amp.kernels import fp8_memos
 from amp.kernels.extensions import PLAIN_TYPES
 from amp.torch_internals import casting as internals
-from amp.torch_internals.fp8 import gathers_weights
+from amp.torch_internals.fp8 import GATHERS_WEIGHTS, is_watched
 
 
 class Forward:
@@ -46,15 +46,20 @@ class Forward:
         is_large = input.numel() >= self.least_tokens * width and input.size(-1) == width
         dtype = _half_dtype(input, weight) if is_large else None
         compiles = torch.compiler.is_dynamo_compiling()
-        if dtype is None or not self._can_take(input, weight, compiles):
+        watched = not compiles and is_watched()
+        if dtype is None or not self._can_take(input, weight, compiles, watched):
             return F.linear(input, weight, bias)
-        gathered, eager = gathers_weights(module), None
-        if not compiles:
-            trains = module.training and not gathered and _is_in_a_pass(weight)
-            eager = linear.Eager(self._memo if self._native_on else None, trains, self.listeners)
-        return linear.linear(input, weight, bias, dtype, gathered, eager)
+        has_grad, gathered = torch.is_grad_enabled(), GATHERS_WEIGHTS in module.__dict__
+        if compiles:
+            call = dtype, has_grad, gathered, False, None, None
+            return linear.Linear.apply(input, weight, bias, call)
+        native, self._memo.is_training = self._native_on is not None, module.training
+        # A selective checkpoint counts the ops that it sees, so both its runs must make every cast.
+        memo = self._memo if native and not watched else None
+        eager = dtype, has_grad, gathered, native, memo, self.listeners
+        return linear.apply_eagerly(input, weight, bias, eager)
 
-    def _can_take(self, x: Tensor, weight: Tensor, compiles: bool) -> bool:
+    def _can_take(self, x: Tensor, weight: Tensor, compiles: bool, watched: bool) -> bool:
         device = x.device
         if (compiles or device != self._native_on) and not self._runs_on(device, compiles):
             return False
@@ -65,7 +70,8 @@ class Forward:
             )
         if weight.shape != self.shape:
             return devices.stays_in_half("a weight has changed its shape; call initialize again")
-        if _is_exporting() if compiles else not internals.has_values(x):
+        is_traced = _is_exporting() if compiles else watched and not internals.has_values(x)
+        if is_traced or x.layout != torch.strided:
             return devices.stays_in_half("an input is not dense, or is traced, mapped or exported")
         if type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or x.is_nested:
             return devices.stays_in_half("an operand is nested, or of a tensor subclass")
@@ -101,12 +107,6 @@ def forwards_of(modules: Iterable[nn.Module | None]) -> dict[nn.Module, Forward]
 @internals.run_while_tracing  # traced by torch 2.11, it is true under torch.compile too
 def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
-
-
-def _is_in_a_pass(weight: Tensor) -> bool:
-    """A checkpoint's second run does not count: it is there to save memory."""
-    trains = type(weight) is nn.Parameter and weight.requires_grad and torch.is_grad_enabled()
-    return trains and not (internals.in_backward() or weight.is_inference())
 
 
 def _half_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:

@@ -18,7 +18,8 @@ from amp.casting.selectors import Selector
 from amp.kernels.fp8_casts import MULTIPLE
 from amp.kernels.packed import is_quantized
 
-# Below this for tokens x in x out, the host takes longer than the half products would.
+# At this for tokens x in x out, an H100's half products take 1.3 times the prototype's host time.
+# That is the room for ours: see docs/fp8.md.
 LEAST_WORK = 2**37
 # The casts cost in proportion to the operands. This bounds 1 / (1/tokens + 1/in + 1/out), the
 # products' work for each of their elements.

@@ -25,6 +25,7 @@ def products(monkeypatch):
         assert scale_a.numel() == scale_b.numel() == 1
         assert bias is None or (bias.dtype == dtype != torch.float32 and bias.is_contiguous())
         assert all(t.data_ptr() % 16 == 0 for t in (a, b, scale_a, scale_b))
+        assert bias is None or bias.data_ptr() % 16 == 0
         seen.append((*a.shape, b.shape[1]))
         return own(a, b, scale_a, scale_b, bias, unused, dtype, fast)
 

@@ -27,9 +27,9 @@ def test_every_half_and_every_tie_rounds_to_nearest_even(device, source, dtype):
     values = torch.cat([part[part <= sizes[-1]] for part in near]).to(source)
     x = torch.cat([values, -values]).repeat(16).view(16, -1).t().contiguous()  # its scale is 1
     for make in (fp8_casts.natively, fp8_casts.in_torch):
-        cast = make(x.to(device), dtype, True, False)
-        assert cast.inverse.item() == 1
-        assert torch.equal(cast.plain.cpu()[:, 0].double(), nearest(x[:, 0], dtype))
+        codes, _, inverse, _ = make(x.to(device), dtype, True, False)
+        assert inverse.item() == 1
+        assert torch.equal(codes.cpu()[:, 0].double(), nearest(x[:, 0], dtype))
 
 
 @formats
@@ -40,7 +40,7 @@ def test_the_kernels_have_the_bits_of_torchs_ops(device, source, dtype):
         for copies in [(True, True), (True, False), (False, True)]:
             got = fp8_casts.natively(x, dtype, *copies)
             assert bits(got) == bits(fp8_casts.in_torch(x.cpu(), dtype, *copies))
-        assert got.turned.shape == (shape[-1], -(-x[..., 0].numel() // 16) * 16)
+        assert got[1].shape == (shape[-1], -(-x[..., 0].numel() // 16) * 16)
 
 
 @pytest.mark.parametrize("size", [1e-44, 1e-20, 3e38])
@@ -48,7 +48,7 @@ def test_the_ends_of_fp32s_range_stay_finite(device, size):
     x = torch.rand(16, 16, device=device) * size
     cast = fp8_casts.natively(x, E5M2, True, True)
     assert bits(cast) == bits(fp8_casts.in_torch(x.cpu(), E5M2, True, True))
-    assert (cast.plain.float() * cast.inverse).isfinite().all()
+    assert (cast[0].float() * cast[2]).isfinite().all()
 
 
 def test_threads_change_nothing():
@@ -69,8 +69,8 @@ def test_one_bad_value_anywhere_spoils_all(device, source, dtype):
         x = torch.ones(19, 16, dtype=source, device=device)
         x[-1, place + 8 * (place % 2)] = bad
         for make in (fp8_casts.natively, fp8_casts.in_torch):
-            cast = make(x, dtype, True, False)
-            assert not (cast.plain.float() * cast.inverse).isfinite().any()
+            codes, _, inverse, _ = make(x, dtype, True, False)
+            assert not (codes.float() * inverse).isfinite().any()
 
 
 def test_any_layout_is_taken(device):
@@ -84,13 +84,13 @@ def test_any_layout_is_taken(device):
 def test_an_earlier_cast_is_written_again_only_if_a_value_or_its_place_differs(device, source):
     x = torch.randn(3, 16, device=device).to(source)
     x[0, :8], x[2, 0] = 0, 100  # the largest magnitude tells nothing
-    cast = fp8_casts.natively(x, E4M3, True, True)
+    codes, turned, _, state = cast = fp8_casts.natively(x, E4M3, True, True)
     words = x.view(torch.int16).flatten()
 
     def is_written():
-        cast.plain.view(torch.uint8).fill_(0x7F)
-        fp8_casts.write(x, E4M3, cast, again=True)
-        return not cast.plain.float().isnan().any()
+        codes.view(torch.uint8).fill_(0x7F)
+        fp8_casts.write(x, codes, turned, state, e5m2=False, again=True)
+        return not codes.float().isnan().any()
 
     changes = [lambda i=i, b=b: words[i].bitwise_xor_(b) for i in range(32) for b in (1, -(2**15))]
     changes += [x.neg_, lambda: x.copy_(x.flip(0)), lambda: x.copy_(x.roll(2, 1))]
@@ -121,6 +121,6 @@ def test_the_self_check_notices_a_cast_that_is_not_made_again(device, monkeypatc
     write = fp8_casts.write
     monkeypatch.setattr(selfcheck, "_NUMBERS", {})
     selfcheck.verify(device)
-    monkeypatch.setattr(fp8_casts, "write", lambda *job, again: again or write(*job, again))
+    monkeypatch.setattr(fp8_casts, "write", lambda *job: job[-1] or write(*job))
     with pytest.raises(RuntimeError, match="cast to fp8 gave a wrong `plain`"):
         selfcheck.verify(device)

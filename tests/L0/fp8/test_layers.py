@@ -79,6 +79,14 @@ def test_only_what_backward_reads_is_made_and_saved(device, casts, for_x, for_we
     assert casts.of(5, 48) == [(for_x, for_weight)] * (for_x or for_weight)
 
 
+def test_a_bias_may_lie_anywhere(device):
+    model = start(nn.Linear(16, 16, device=device), None, "O2")
+    x = torch.randn(3, 16, device=device)
+    want = model(x)
+    model.bias.data = torch.cat([model.bias.data[:1], model.bias.data])[1:]
+    assert_identical(model(x), want)
+
+
 def test_a_forward_without_gradients_makes_no_transpose(device, casts):
     model = start(nn.Linear(32, 48, device=device))
     with torch.no_grad():
@@ -135,6 +143,21 @@ def test_accumulated_gradients_are_the_sum_of_each_pass(device, level):
         assert (moved - total).norm() < 2**-8 * total.norm()
 
 
+def test_at_o3_each_step_follows_the_rounded_operands(device, casts):
+    model = nn.Linear(32, 48, device=device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    start(model, optimizer, "O3")
+    for _ in range(3):
+        x, grad = (torch.randn(5, n, device=device).bfloat16() for n in (32, 48))
+        (want, _, dw), before = rig.expected(model, x, grad), model.weight.detach().cpu().double()
+        optimizer.zero_grad()
+        rig.assert_rounds_to((output := model(x)).bfloat16(), want)
+        backward((output * grad).sum(), optimizer)
+        assert casts.alive() == []
+        optimizer.step()
+        assert (before - dw - model.weight.detach().cpu()).norm() < 2**-7 * (before - dw).norm()
+
+
 class Checkpointed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -171,6 +194,25 @@ def test_checkpointing_changes_no_bit(device, level, options, casts):
         output.square().sum().backward()
         results.append([p.grad for p in model.parameters()])
     assert_identical(results[:2], results[2:] * 2)
+
+
+@pytest.mark.parametrize("options", [None, {"use_reentrant": True}, {"use_reentrant": False}])
+def test_updating_in_the_backward_changes_no_bit(device, options, casts):
+    first, x = Checkpointed().to(device), torch.randn(5, 32, device=device, requires_grad=True)
+    first.options, results = options, []
+    for early in (False, True):
+        model = nn.Sequential(block := copy.deepcopy(first), copy.deepcopy(first), block)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        start(model, optimizer, update_in_backward=early)
+        for _ in range(3):
+            before = block.block.left.weight.detach().clone()
+            model(x).square().sum().backward()
+            assert torch.equal(block.block.left.weight, before) != early
+            assert casts.alive() == []
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(model.state_dict())
+    assert_identical(*results)
 
 
 @levels
