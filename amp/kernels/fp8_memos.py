@@ -48,6 +48,8 @@ def _take(key: int, x: Tensor, turned: bool) -> Entry:
 class InputMemo:
     """Layers that read one input save one transpose, as in torch they save one tensor."""
 
+    _source: weakref.ref[Tensor] | None = None
+
     def cast(self, x: Tensor, turned: bool) -> Cast:
         if _is_captured(x):
             return fp8_casts.natively(x, E4M3, True, turned)

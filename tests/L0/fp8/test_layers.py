@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import io
+import sys
 import weakref
 
 import pytest
@@ -14,6 +15,7 @@ from torch.utils import checkpoint
 import amp
 from amp.casting.fp8 import devices
 from amp.kernels import backends
+from amp.optim.in_backward import sweep
 from tests.L0.fp8 import rig
 from tests.L0.fp8.rig import Gated, gradients, start
 from tests.rig import assert_identical, backward, everything
@@ -77,6 +79,26 @@ def test_only_what_backward_reads_is_made_and_saved(device, casts, for_x, for_we
     assert casts.of(5, 32) == [(True, for_weight)]
     assert casts.of(48, 32) == [(True, for_x)]
     assert casts.of(5, 48) == [(for_x, for_weight)] * (for_x or for_weight)
+
+
+def test_a_call_runs_little_python():
+    """The size filter counts on it."""
+    model, lines = start(nn.Linear(16, 16, bias=False), None, "O2"), []
+    x = torch.randn(1, 16, 16).bfloat16().requires_grad_()
+    gradients(model, x)
+    torch.autograd.graph.increment_version(model.weight)
+
+    def count(frame, event, _):
+        lines.append(event == "line" and frame.f_globals.get("__name__", "").startswith("amp."))
+        return count
+
+    before = sys.gettrace()
+    sys.settrace(count)
+    try:
+        model.forward(x).backward(x)
+    finally:
+        sys.settrace(before)
+    assert 50 < sum(lines) < 160
 
 
 def test_a_bias_may_lie_anywhere(device):
@@ -197,7 +219,8 @@ def test_checkpointing_changes_no_bit(device, level, options, casts):
 
 
 @pytest.mark.parametrize("options", [None, {"use_reentrant": True}, {"use_reentrant": False}])
-def test_updating_in_the_backward_changes_no_bit(device, options, casts):
+def test_updating_in_the_backward_changes_no_bit(device, options, casts, monkeypatch):
+    monkeypatch.setattr(sweep, "SMALLEST_BUCKET", 1)
     first, x = Checkpointed().to(device), torch.randn(5, 32, device=device, requires_grad=True)
     first.options, results = options, []
     for early in (False, True):
