@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,52 +15,21 @@ from torch import Tensor
 from amp.kernels import host
 from amp.kernels import table as ops
 from amp.optim import plain_backward
-from amp.optim.bystanders import known
 from amp.optim.engine import Engine
-from amp.optim.fused import rule_for
 from amp.optim.gradients import Peers
 from amp.optim.in_backward.last_uses import Graph, LastUses
+from amp.optim.in_backward.limits import OMIT, ONE_PROCESS, check_optimizer
+from amp.optim.in_backward.routing import watch
 from amp.optim.in_backward.shares import Shares
 from amp.optim.in_backward.sweep import Sweep
 from amp.optim.in_backward.tripwires import GRADIENTS_ARE_GONE, GuardedGradients
 from amp.optim.table import ParamTable
 from amp.scaling.ledger import StepRecord
 from amp.scaling.readback import Readback
-from amp.torch_internals.optimizers import AroundBackward, is_scheduler_wrapper
 from amp.torch_internals.tensors import version_of
 
 # In the first group, because torch's loader keeps that when it runs before amp.initialize.
 _SHARES = "amp_shares"
-_OMIT = "Omit update_in_backward=True"
-
-
-def check(optimizers: Sequence[Any], has_peers: bool) -> None:
-    """Raise for what is known at set-up not to work."""
-    if has_peers:
-        raise RuntimeError(_ONE_PROCESS)
-    for optimizer in optimizers:
-        _check_optimizer(optimizer)
-
-
-def _check_optimizer(optimizer: Any) -> None:
-    """Raise unless a kernel can update each of its tensors without the others."""
-    engine, name = vars(optimizer).get("_amp_stash"), type(optimizer).__name__
-    rule = engine.rule if engine else rule_for(optimizer)
-    own_step = vars(optimizer).get("step")
-    if rule is None or rule.needs_whole_tensors:
-        problem = f"{name} has no kernel that does that, or needs a closure or the global norm"
-    elif not (engine or own_step is None or is_scheduler_wrapper(own_step)):
-        problem = f"the step of this {name} has been replaced"
-    elif not all(map(rule.supports, optimizer.param_groups)):
-        problem = "a parameter group is differentiable, or has a tensor for an option other than lr"
-    elif engine and engine.table.has_duplicates:
-        problem = "a parameter is in the optimizer twice"
-    else:
-        return
-    raise ValueError(
-        f"update_in_backward=True updates one tensor at a time, and {problem}. Use Adam, AdamW, "
-        "SGD or amp.optim.FusedAdagrad as they are, or omit update_in_backward."
-    )
 
 
 class InBackwardEngine(Engine):
@@ -105,11 +73,11 @@ class InBackwardEngine(Engine):
                 "With update_in_backward=True a step has one backward, and this is a second: the "
                 "weights are updated already, or have gradients. Nothing was changed. Call "
                 "optimizer.step() and zero_grad() in between, or add the losses up. "
-                f"{_OMIT} to accumulate gradients."
+                f"{OMIT} to accumulate gradients."
             )
         if (current := self.current_pass) is not None and current.scaler.schedule is not None:
-            raise RuntimeError(f"A later amp.initialize has made the loss scale dynamic. {_OMIT}.")
-        _check_optimizer(self.optimizer)
+            raise RuntimeError(f"A later amp.initialize has made the loss scale dynamic. {OMIT}.")
+        check_optimizer(self.optimizer)
 
     @contextmanager
     def updating(self, roots: Sequence[Any], graph: Graph) -> Iterator[None]:
@@ -182,7 +150,7 @@ class InBackwardEngine(Engine):
     @Engine.peers.setter  # type: ignore[attr-defined]
     def peers(self, peers: Peers | None) -> None:
         if peers is not None:
-            raise RuntimeError(_ONE_PROCESS)
+            raise RuntimeError(ONE_PROCESS)
 
     def expose(self) -> None:
         if self.has_updated:
@@ -275,10 +243,6 @@ class InBackwardEngine(Engine):
             self.shares = Shares(saved)
 
 
-_ONE_PROCESS = (
-    "update_in_backward=True does not work under DistributedDataParallel or FSDP: it would update "
-    f"before the gradients are averaged. {_OMIT}; optimizer_state='8bit' and ZeRO also save memory."
-)
 _CUT_SHORT = (
     "A backward raised after it had updated some of the weights, which update_in_backward=True "
     "cannot undo. Load a checkpoint, or call optimizer.zero_grad() to go on from these weights."
@@ -304,58 +268,3 @@ def _report_left_out(record: StepRecord, copy: Tensor) -> None:
             "as they were. With update_in_backward=True the other weights are still updated.",
             stacklevel=2,
         )
-
-
-def _around(roots: Sequence[Any]) -> AbstractContextManager[Any]:
-    engines = [engine for engine in known.engines.values() if engine.optimizer is not None]
-    own = [engine for engine in engines if isinstance(engine, InBackwardEngine)]
-    return _updating(own, engines, roots) if own else nullcontext()
-
-
-@contextmanager
-def _updating(
-    own: list[InBackwardEngine], engines: list[Engine], roots: Sequence[Any]
-) -> Iterator[None]:
-    graph = Graph.behind(roots)
-    near = [engine for engine in own if engine.thread == threading.get_ident()]
-    try:
-        for engine in near:
-            engine.gradients.lift_tripwire()
-        with ExitStack() as stack:
-            for engine in _chosen([e for e in engines if _may_reach(graph, e)]):
-                stack.enter_context(engine.updating(roots, graph))
-            yield
-    finally:
-        for engine in near:
-            engine.gradients.lay_tripwire()
-
-
-def _may_reach(graph: Graph, engine: Engine) -> bool:
-    is_near = engine.thread == threading.get_ident()
-    table = engine.table if is_near else engine.gradients.table
-    return not table.ids.isdisjoint(graph.leaves) or (is_near and graph.blocks > 0)
-
-
-def _chosen(reached: list[Engine]) -> list[InBackwardEngine]:
-    """Those that this backward is meant for. It raises before any of them has changed."""
-    own = [engine for engine in reached if isinstance(engine, InBackwardEngine)]
-    passes = [engine.current_pass for engine in reached]
-    if own and reached[1:] and not any(passes):
-        raise RuntimeError(
-            "This backward reaches the weights of several optimizers, and update_in_backward=True "
-            "cannot know which it should update. Name them: "
-            "`with amp.scale_loss(loss, [optimizer, ...]) as scaled: scaled.backward()`."
-        )
-    named = [e for e, each in zip(reached, passes, strict=True) if each is None or each.named]
-    for engine in own:
-        if engine in named or engine.has_updated:
-            engine.check_backward()
-        ids = engine.gradients.table.ids
-        if engine in named and sum(not ids.isdisjoint(e.gradients.table.ids) for e in named) > 1:
-            raise RuntimeError(
-                f"A weight is in two optimizers, and both need its gradient. {_OMIT}."
-            )
-    return [engine for engine in own if engine in named]
-
-
-watch = AroundBackward(_around)
