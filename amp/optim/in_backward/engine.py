@@ -84,7 +84,7 @@ class InBackwardEngine(Engine):
         table, current = self.gradients.table, self.current_pass
         if self.expects_scale and current is None:
             self.warn_of_missing_scale()
-        self._prepare(table, roots, graph)
+        self._prepare(table, roots)
         self.adopt_writes()
         update = partial(self._update_bucket, None if current is None else current.scale)
         sweep = Sweep(table, self._uses.ready_at_once(graph), update)
@@ -101,9 +101,9 @@ class InBackwardEngine(Engine):
         if sweep.too_early:
             self._warn_of_late_use(sweep)
 
-    def _prepare(self, table: ParamTable, roots: Sequence[Any], graph: Graph) -> None:
+    def _prepare(self, table: ParamTable, roots: Sequence[Any]) -> None:
         if table is not self._laid_out:
-            self._laid_out, self._uses = table, LastUses(table.weights, graph)
+            self._laid_out, self._uses = table, LastUses(table.weights)
             self._keys = [key for part in table.parts for key in part.columns.keys]
             self._by_key = sorted(range(len(self._keys)), key=self._keys.__getitem__)
             self._by_row = host.integers(self._keys, table.device)

@@ -7,25 +7,24 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from amp.optim.bystanders import nodes_behind
-from amp.torch_internals.tensors import saved_by
+from amp.torch_internals.tensors import ignoring_subclasses, saved_by
 
 
 class Graph(NamedTuple):
     """What can be seen of a backward before it runs."""
 
     nodes: list[Any]
-    leaves: set[int]
+    leaves: dict[int, Tensor]  # by id
     # Nodes of reentrant checkpoints. Each runs a backward of its own, over weights that it hides.
     blocks: int
 
     @classmethod
     def behind(cls, roots: Sequence[Any]) -> Graph:
         nodes = nodes_behind(roots)
-        leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        leaves = {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
         kinds = Counter(map(type, nodes)).items()
         return cls(
             nodes, leaves, sum(n for kind, n in kinds if "checkpoint" in kind.__name__.lower())
@@ -38,28 +37,55 @@ class LastUses:
     With hidden blocks it does so once for each. Only an earlier step shows how often that is.
     """
 
-    def __init__(self, weights: list[Tensor], first: Graph) -> None:
-        saved = chain.from_iterable(map(saved_by, first.nodes))
-        detached = {_memory(t) for t in saved if type(t) is Tensor and not t.requires_grad} - {0}
-        # Needed after their first gradient, in some step. Autograd waits for no detached use.
-        self.late = {id(weight) for weight in weights if _memory(weight) in detached}
+    def __init__(self, weights: list[Tensor]) -> None:
+        self._weights = weights
+        self.late: set[int] = set()  # needed after their first gradient, in some step
         self._seen: set[int] = set()
+        self._hidden: set[int] = set()
         self._most_blocks = 0
 
     def ready_at_once(self, graph: Graph) -> set[int]:
         """The weights, by id, whose first gradient in this backward is their last."""
         if graph.blocks > self._most_blocks:
             return set()
-        return (self._seen if graph.blocks else self._seen | graph.leaves) - self.late
+        known = self._seen if graph.blocks else self._seen | graph.leaves.keys()
+        twice = self._hidden & graph.leaves.keys() if graph.blocks else set()
+        return known - twice - self.late - _aliased(self._weights, graph)
 
     def learn(self, graph: Graph, arrivals: Counter[int]) -> None:
         if graph.blocks > self._most_blocks:
             self._seen, self._most_blocks = set(), graph.blocks
         if graph.blocks or not self._most_blocks:
             self._seen.update(arrivals)
+        self._hidden.update(arrivals.keys() - graph.leaves.keys())
         if arrivals.total() > len(arrivals):
             self.late.update(weight for weight, count in arrivals.items() if count > 1)
 
 
+@ignoring_subclasses
+def _aliased(weights: list[Tensor], graph: Graph) -> set[int]:
+    """Those whose memory the graph reads by another name. Autograd waits for no such use."""
+    homes = dict(zip(map(id, weights), map(_memory, weights), strict=True))
+    memories = set(homes.values()) - {0}
+    read = {_memory(leaf) for key, leaf in graph.leaves.items() if key not in homes}
+    starts = Counter(map(Tensor.data_ptr, weights))
+    read.update(homes[id(weight)] for weight in weights if starts[weight.data_ptr()] > 1)
+    for node in graph.nodes:
+        for kept in chain(saved_by(node), getattr(node, "__dict__", {}).values()):
+            if isinstance(kept, Tensor) and not kept.requires_grad:
+                memory = _memory(kept)
+                if memory in memories and memory not in _fed_by(node):
+                    read.add(memory)
+    return {key for key, memory in homes.items() if memory in read}
+
+
+def _fed_by(node: Any) -> set[int]:
+    """The memory of the leaves that wait for it. A compiled graph holds its weights detached."""
+    return {_memory(edge.variable) for edge, _ in node.next_functions if hasattr(edge, "variable")}
+
+
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # it is sparse, or wraps others
+        return 0

@@ -138,9 +138,30 @@ def test_a_recurrence_may_grow_between_steps():
     assert_same_as_ordinary(lambda: Blocks(reentrant=True), longer, "O0", steps=6)
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
-def test_gradients_are_freed_while_the_backward_runs(reentrant):
-    model, optimizer = prepared(lambda: Blocks(reentrant=reentrant))
+class _AsCompiled(torch.autograd.Function):
+    """It saves a detached view of its weight."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight.detach().t())
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, transposed = ctx.saved_tensors
+        return grad @ transposed, x.t() @ grad
+
+
+class Compiled(Blocks):
+    def run(self, block, x):
+        return _AsCompiled.apply(x + block[0].bias, block[0].weight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reentrant"), [(Blocks, None), (Blocks, False), (Blocks, True), (Compiled, None)]
+)
+def test_gradients_are_freed_while_the_backward_runs(kind, reentrant):
+    model, optimizer = prepared(lambda: kind(reentrant=reentrant))
     train(model, optimizer, [0] if reentrant else [], call)
     last, seen = model.blocks[2][0].weight, []
     before = last.detach().clone()
@@ -155,13 +176,43 @@ def test_gradients_are_freed_while_the_backward_runs(reentrant):
     assert all(type(p) is nn.Parameter and p.grad is None for p in model.parameters())
 
 
-@pytest.mark.parametrize("detach", [torch.Tensor.detach, lambda weight: weight.data])
-def test_a_weight_that_the_graph_holds_detached_is_updated_last(detach):
+def test_a_hidden_weight_may_get_a_second_use_in_a_later_step():
+    def penalized(model, step):
+        return model(step) + (model.blocks[1][0].weight.square().sum() if step == 2 else 0)
+
+    assert_same_as_ordinary(lambda: Blocks(reentrant=True), penalized, "O0")
+
+
+@pytest.mark.parametrize("first_step", [0, 2])
+@pytest.mark.parametrize("detach", [torch.Tensor.detach, lambda w: w.data, nn.Parameter])
+def test_a_weight_that_the_graph_holds_detached_is_updated_last(detach, first_step):
     class Detached(Blocks):
+        def forward(self, step):
+            self.other = detach(self.blocks[2][0].weight) if step >= first_step else torch.eye(8)
+            try:
+                return super().forward(step)
+            finally:
+                del self.other
+
         def run(self, block, x):
-            return block(x @ detach(self.blocks[2][0].weight))
+            return block(x @ self.other)
 
     assert_same_as_ordinary(Detached, call, "O0")
+
+
+def test_two_weights_on_one_memory_get_the_gradients_of_its_old_value():
+    def tied():
+        model = Blocks()
+        model.blocks[0][0].weight.data = model.blocks[2][0].weight.data
+        return model
+
+    torch.manual_seed(0)
+    reference = tied()
+    reference(0).backward()
+    descent(reference.parameters()).step()
+    model, optimizer = prepared(tied, "O0", descent)
+    train(model, optimizer, [0], call)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
 def test_a_detached_use_in_a_recomputed_block_warns_and_is_right_from_then_on():
