@@ -91,13 +91,13 @@ class InBackwardEngine(Engine):
         try:
             with sweep.running():
                 yield
-            self._uses.learn(graph, sweep.arrivals)
-            self._was_cut_short = False
         finally:
             self._uses.late.update(map(id, sweep.too_early))
+        self._uses.learn(graph, sweep.arrivals)
         if sweep.updated:
             self.gradients.spent = next(iter(sweep.updated.values()))
             self._conclude()
+        self._was_cut_short = False
         if sweep.too_early:
             self._warn_of_late_use(sweep)
 
@@ -216,7 +216,7 @@ class InBackwardEngine(Engine):
         gradients, had_updated = self.gradients, self.has_updated
         gradients.lift_tripwire()
         self._settings, self._was_cut_short, gradients.spent = None, False, None
-        super().zero_grad(set_to_none, masters_only)
+        super().zero_grad(True, masters_only)  # zeros would pass for those of a first backward
         if had_updated:
             gradients.forget_verdict()
             warnings.warn(
@@ -235,6 +235,9 @@ class InBackwardEngine(Engine):
         result = super().load_state_dict(saved, load_own)
         self.shares = Shares()
         self._take_shares()
+        if self._was_cut_short:
+            self._settings = None
+            self.zero_grad()
         return result
 
     def _take_shares(self) -> None:

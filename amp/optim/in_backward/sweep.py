@@ -34,6 +34,7 @@ class Sweep:
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._bucket: list[Tensor] = []
         self._size = 0
+        self._is_over = False
         self._waiting: dict[int, Tensor] = {}
         self.arrivals: Counter[int] = Counter()
         self.updated: dict[int, Any] = {}
@@ -50,6 +51,7 @@ class Sweep:
                 self._add(weight)
             self._flush()
         finally:
+            self._is_over = True  # first, since an interrupt may leave some hooks in place
             self._note_reads()
             for weight in self.updated.values():
                 if type(weight) is Updated:
@@ -63,6 +65,8 @@ class Sweep:
         Updated.read.difference_update(read)
 
     def _arrive(self, weight: Tensor) -> None:
+        if self._is_over:
+            return
         with self._lock:
             key = id(weight)
             self.arrivals[key] += 1

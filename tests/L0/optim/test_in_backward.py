@@ -414,18 +414,34 @@ def test_a_learning_rate_that_comes_too_late_warns():
         optimizer.step()
 
 
-def test_after_a_backward_that_raised_half_way_only_zero_grad_goes_on():
-    model, optimizer = prepared(Blocks)
-    handle = model.blocks[0][0].weight.register_hook(lambda _: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+def cut_short(model):
+    with model.blocks[0][0].weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
         model(0).backward()
-    handle.remove()
+
+
+def test_after_a_backward_that_raised_half_way_a_checkpoint_undoes_it():
+    model, optimizer = prepared(Blocks)
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    cut_short(model)
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    model(0).backward()
+    optimizer.step()
+    assert_identical(everything(model, optimizer), train(*prepared(Blocks), [0], call))
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_after_a_backward_that_raised_half_way_zero_grad_goes_on(set_to_none):
+    model, optimizer = prepared(Blocks)
+    cut_short(model)
     for call_next in (optimizer.step, model(0).backward):
         with pytest.raises(RuntimeError, match="cannot undo"):
             call_next()
     with pytest.warns(UserWarning, match="does not undo"):
-        optimizer.zero_grad()
-    steps = [state["step"] for state in train(model, optimizer, [1], call)["state"].values()]
+        optimizer.zero_grad(set_to_none)
+    model(1).backward()
+    optimizer.step()
+    steps = [state["step"] for state in optimizer.state.values()]
     assert set(map(float, steps)) == {1, 2}
     assert all(type(p) is nn.Parameter for p in model.parameters())
 
