@@ -95,7 +95,7 @@ class InBackwardEngine(Engine):
             self._uses.late.update(map(id, sweep.too_early))
         self._uses.learn(graph, sweep.arrivals)
         if sweep.updated:
-            self.gradients.spent = next(iter(sweep.updated.values()))
+            self.gradients.spent = list(sweep.updated.values())
             self._conclude()
         self._was_cut_short = False
         if sweep.too_early:
@@ -185,13 +185,13 @@ class InBackwardEngine(Engine):
             )
         if self._was_cut_short:
             raise RuntimeError(_CUT_SHORT)
-        self.gradients.lift_tripwire()
         return super().step()
 
     def _judge_and_update(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.has_updated:
             return super()._judge_and_update(optimizer, *args, **kwargs)
         gradients, ledger = self.gradients, self.gradients.ledger
+        gradients.disarm()
         if gradients.are_held:
             raise RuntimeError(GRADIENTS_ARE_GONE)
         if self._settings != _settings_of(optimizer):
@@ -204,7 +204,7 @@ class InBackwardEngine(Engine):
         if gradients.table is self._laid_out:
             torch.index_select(self._sums, 0, self._by_row, out=ledger.sums)
         ledger.total.copy_(self._sums[:, 0].sum())
-        self._settings = gradients.spent = None
+        self._settings = None
         self.close_books(gradients, ledger)
         return None
 
@@ -214,8 +214,8 @@ class InBackwardEngine(Engine):
 
     def zero_grad(self, set_to_none: bool = True, masters_only: bool = False) -> None:
         gradients, had_updated = self.gradients, self.has_updated
-        gradients.lift_tripwire()
-        self._settings, self._was_cut_short, gradients.spent = None, False, None
+        gradients.disarm()
+        self._settings, self._was_cut_short = None, False
         super().zero_grad(True, masters_only)  # zeros would pass for those of a first backward
         if had_updated:
             gradients.forget_verdict()

@@ -32,17 +32,16 @@ def _updating(
     own: list[InBackwardEngine], engines: list[Engine], roots: Sequence[Any]
 ) -> Iterator[None]:
     graph = Graph.behind(roots)
-    near = [engine for engine in own if engine.thread == threading.get_ident()]
-    try:
-        for engine in near:
-            engine.gradients.lift_tripwire()
-        with ExitStack() as stack:
-            for engine in _chosen([e for e in engines if _may_reach(graph, e)]):
-                stack.enter_context(engine.updating(roots, graph))
-            yield
-    finally:
-        for engine in near:
-            engine.gradients.lay_tripwire()
+    chosen = _chosen([engine for engine in engines if _may_reach(graph, engine)])
+    for engine in chosen:
+        engine.claim(threading.get_ident())
+    with ExitStack() as stack:
+        for engine in own:
+            if engine.thread == threading.get_ident():
+                stack.enter_context(engine.gradients.unguarded())
+        for engine in chosen:
+            stack.enter_context(engine.updating(roots, graph))
+        yield
 
 
 def _may_reach(graph: Graph, engine: Engine) -> bool:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from amp.kernels.apply import present
-from amp.optim.gradients import Gradients, Pass, Phase
+from amp.optim.gradients import Gradients, Phase
 from amp.optim.master_gradients import Place
 from amp.optim.table import ParamTable
-from amp.torch_internals.tensors import UNWATCHED, instances_in, within
+from amp.torch_internals.tensors import UNWATCHED, ignoring_subclasses, instances_in, within
 
 GRADIENTS_ARE_GONE = (
     "With update_in_backward=True, the backward has used the gradients and freed them, so they "
@@ -22,7 +23,7 @@ GRADIENTS_ARE_GONE = (
 
 
 class Freed(Tensor):
-    """Stands in one weight's `.grad` until the step. Else torch's clip would find nothing to do."""
+    """Stands in a weight's `.grad` until the step. Else torch's clip would find nothing to do."""
 
     @classmethod
     def like(cls, weight: Tensor) -> Tensor:
@@ -35,33 +36,70 @@ class Freed(Tensor):
         raise RuntimeError(GRADIENTS_ARE_GONE)
 
 
+def _unguarded(method: Callable[..., None]) -> Callable[..., None]:
+    def run(self: GuardedGradients, *args: Any) -> None:
+        with self.unguarded():
+            method(self, *args)
+
+    return run
+
+
 class GuardedGradients(Gradients):
-    """They keep a `Freed` in place from the backward to the step, out of amp's own way."""
+    """They keep a `Freed` in each used `.grad` until the step, out of amp's own way."""
 
-    spent: Tensor | None = None  # the weight that has it
+    def __init__(self, *args: Any) -> None:
+        self.spent: list[Tensor] = []  # the weights that have been updated
+        self._freed: dict[int, Tensor] = {}
+        super().__init__(*args)
 
-    def lay_tripwire(self) -> None:
-        if self.spent is not None and self.spent.grad is None and self.current is None:
-            within(UNWATCHED(), setattr, self.spent, "grad", Freed.like(self.spent))
+    @ignoring_subclasses
+    def disarm(self) -> list[Tensor]:
+        spent, self.spent = self.spent, []
+        for weight in spent:
+            if type(weight.grad) is Freed:
+                weight.grad = None
+        return spent
 
-    def lift_tripwire(self) -> None:
-        if self.spent is not None and type(self.spent.grad) is Freed:
-            self.spent.grad = None
+    @ignoring_subclasses
+    def _arm(self, spent: list[Tensor]) -> None:
+        self.spent = spent
+        for weight in spent:
+            if id(weight) not in self._freed:
+                self._freed[id(weight)] = Freed.like(weight)
+            if weight.grad is None:
+                weight.grad = self._freed[id(weight)]
 
-    def begin(self, current: Pass) -> None:
-        self.lift_tripwire()
-        super().begin(current)
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        spent = self.disarm()
+        try:
+            yield
+        finally:
+            self._arm(self.spent or spent)
 
-    def end(self) -> None:
-        super().end()
-        self.lay_tripwire()
+    begin = _unguarded(Gradients.begin)
+    end = _unguarded(Gradients.end)
+    leave_scaled = _unguarded(Gradients.leave_scaled)
+    close_pass = _unguarded(Gradients.close_pass)
+    flush = _unguarded(Gradients.flush)
+    settle = _unguarded(Gradients.settle)
 
     def replace_table(self, build: Callable[[], ParamTable]) -> None:
-        self.lift_tripwire()
-        super().replace_table(build)
+        with self.unguarded():
+            self._freed.clear()
+            super().replace_table(build)
+
+    @property
+    def lean(self) -> bool:
+        """Not once they are used: a step would then try to show them to its hooks."""
+        return self._lean and not self.spent
+
+    @lean.setter
+    def lean(self, lean: bool) -> None:
+        self._lean = lean
 
     def expose_masters(self, even_if_none: bool = False) -> None:
-        if self.spent is not None and type(self.spent.grad) is Freed:
+        if self.spent:
             raise RuntimeError(GRADIENTS_ARE_GONE)
         super().expose_masters(even_if_none)
 

@@ -6,6 +6,7 @@ import functools
 import gc
 import math
 import pickle
+import threading
 import warnings
 import weakref
 
@@ -390,6 +391,7 @@ def test_only_the_named_side_of_a_gan_is_updated():
     "clip",
     [
         lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1),
+        lambda model, _: nn.utils.clip_grad_norm_(model[0].parameters(), 1),
         lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1),
         lambda _, optimizer: nn.utils.clip_grad_norm_(amp.master_params(optimizer), 1),
         lambda _, optimizer: nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1),
@@ -404,6 +406,40 @@ def test_clipping_after_the_backward_is_refused(clip, recipe):
     norm = amp.clip_grad_norm_(optimizer, 2.0)  # which the update has kept to
     optimizer.step()
     assert norm.item() == pytest.approx(amp.last_step(optimizer).grad_norm)
+
+
+@pytest.mark.parametrize("recipe", ["O1", "O2"])
+@pytest.mark.parametrize("where", ["block", "delayed", "hook", "thread"])
+def test_so_is_a_clip_in_any_other_place(where, recipe, backend):
+    model, optimizer = prepared(recipe=recipe)
+
+    def clip(here, *_):
+        if here == where:
+            with pytest.raises(RuntimeError, match="max_grad_norm="):
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+
+    optimizer.register_step_pre_hook(functools.partial(clip, "hook"))
+    loss = mlp_loss(model, 0)
+    if (where, recipe) == ("thread", "O1"):
+        (thread := threading.Thread(target=loss.backward)).start()
+        thread.join()
+    else:
+        with amp.scale_loss(loss, optimizer, delay_unscale=where == "delayed") as scaled:
+            scaled.backward()
+            clip("block")
+    clip("delayed")
+    clip("thread")
+    optimizer.step()
+    expected = train(*prepared(recipe=recipe, early=False), [0])
+    assert_identical(everything(model, optimizer), expected)
+
+
+def test_step_hooks_run_with_no_master_gradients_too():
+    make = functools.partial(amp.optim.FusedSGD, lr=0.1, materialize_master_grads=False)
+    (model, optimizer), calls = prepared(recipe="O2", make=make), []
+    optimizer.register_step_post_hook(lambda *_: calls.append(amp.last_step(optimizer).skipped))
+    train(model, optimizer, range(2))
+    assert calls == [False, False]
 
 
 def test_a_learning_rate_that_comes_too_late_warns():
