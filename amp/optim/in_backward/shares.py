@@ -27,7 +27,8 @@ class Shares:
             room = sum(size for size, share in zip(sizes, kept, strict=True) if share)
             factor = room / (math.fsum(kept) or 1)
             parts = [share * factor or size for size, share in zip(sizes, kept, strict=True)]
-            self.squares = torch.tensor(parts, dtype=torch.float64, device="cpu") / sum(sizes)
+            total = sum(sizes) or 1
+            self.squares = torch.tensor(parts, dtype=torch.float64, device="cpu") / total
             self._has_one = wanted
         self.squares = self.squares.to(sum_dtype(device)).to(device, non_blocking=True)
 

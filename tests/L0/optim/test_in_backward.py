@@ -305,6 +305,17 @@ def test_frozen_weights_get_no_share_until_they_thaw():
         torch.testing.assert_close(moved[:size], torch.full((size,), -(size**-0.5)))
 
 
+def test_shares_outlive_a_step_in_which_all_is_frozen():
+    model, optimizer = prepared(Dots, "O0", descent, max_grad_norm=1.0)
+    give(model, optimizer, 0, 0, 0)
+    loss = model(gradients(model, 9, 9, 9))
+    model.requires_grad_(False)
+    loss.backward()
+    optimizer.step()
+    give(model.requires_grad_(True), optimizer, 9, 9, 9)
+    torch.testing.assert_close(torch.cat(list(model.parts)), torch.full((64,), -1 / 8))
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 def test_a_tensor_with_a_non_finite_gradient_is_left_and_reported(recipe, bad, device):
