@@ -56,8 +56,9 @@ def _chosen(reached: list[Engine]) -> list[InBackwardEngine]:
     passes = [engine.current_pass for engine in reached]
     if own and reached[1:] and not any(passes):
         raise RuntimeError(
-            "This backward reaches the weights of several optimizers, and update_in_backward=True "
-            "cannot know which it should update. Name them: "
+            "This backward reaches the weights of several optimizers, or may through a checkpoint "
+            "with use_reentrant=True. So update_in_backward=True cannot know which it should "
+            "update. Name them: "
             "`with amp.scale_loss(loss, [optimizer, ...]) as scaled: scaled.backward()`."
         )
     named = [e for e, each in zip(reached, passes, strict=True) if each is None or each.named]
