@@ -216,7 +216,7 @@ class InBackwardEngine(Engine):
         gradients, had_updated = self.gradients, self.has_updated
         gradients.disarm()
         self._settings, self._was_cut_short = None, False
-        super().zero_grad(True, masters_only)  # zeros would pass for those of a first backward
+        super().zero_grad()  # zeros would pass for those of a first backward
         if had_updated:
             gradients.forget_verdict()
             warnings.warn(
