@@ -47,10 +47,10 @@ def _unguarded(method: Callable[..., None]) -> Callable[..., None]:
 class GuardedGradients(Gradients):
     """They keep a `Freed` in each used `.grad` until the step, out of amp's own way."""
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, table: ParamTable, lean: bool = False, widens: bool = False) -> None:
         self.spent: list[Tensor] = []  # the weights that have been updated
         self._freed: dict[int, Tensor] = {}
-        super().__init__(*args)
+        super().__init__(table, lean, widens)
 
     @ignoring_subclasses
     def disarm(self) -> list[Tensor]:
