@@ -80,7 +80,7 @@ def _aliased(weights: list[Tensor], graph: Graph) -> set[int]:
 
 
 def _fed_by(node: Any) -> set[int]:
-    """The memory of the leaves that wait for it. A compiled graph holds its weights detached."""
+    """The memory of the leaves that wait for it, which it may therefore hold in any form."""
     return {_memory(edge.variable) for edge, _ in node.next_functions if hasattr(edge, "variable")}
 
 

@@ -139,7 +139,7 @@ def test_a_recurrence_may_grow_between_steps():
     assert_same_as_ordinary(lambda: Blocks(reentrant=True), longer, "O0", steps=6)
 
 
-class _AsCompiled(torch.autograd.Function):
+class _Product(torch.autograd.Function):
     """It saves a detached view of its weight."""
 
     @staticmethod
@@ -153,13 +153,13 @@ class _AsCompiled(torch.autograd.Function):
         return grad @ transposed, x.t() @ grad
 
 
-class Compiled(Blocks):
+class Custom(Blocks):
     def run(self, block, x):
-        return _AsCompiled.apply(x + block[0].bias, block[0].weight)
+        return _Product.apply(x + block[0].bias, block[0].weight)
 
 
 @pytest.mark.parametrize(
-    ("kind", "reentrant"), [(Blocks, None), (Blocks, False), (Blocks, True), (Compiled, None)]
+    ("kind", "reentrant"), [(Blocks, None), (Blocks, False), (Blocks, True), (Custom, None)]
 )
 def test_gradients_are_freed_while_the_backward_runs(kind, reentrant):
     model, optimizer = prepared(lambda: kind(reentrant=reentrant))
