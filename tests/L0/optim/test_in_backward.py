@@ -6,6 +6,7 @@ import functools
 import gc
 import math
 import pickle
+import threading
 import warnings
 import weakref
 
@@ -138,9 +139,30 @@ def test_a_recurrence_may_grow_between_steps():
     assert_same_as_ordinary(lambda: Blocks(reentrant=True), longer, "O0", steps=6)
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
-def test_gradients_are_freed_while_the_backward_runs(reentrant):
-    model, optimizer = prepared(lambda: Blocks(reentrant=reentrant))
+class _Product(torch.autograd.Function):
+    """It saves a detached view of its weight."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight.detach().t())
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, transposed = ctx.saved_tensors
+        return grad @ transposed, x.t() @ grad
+
+
+class Custom(Blocks):
+    def run(self, block, x):
+        return _Product.apply(x + block[0].bias, block[0].weight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reentrant"), [(Blocks, None), (Blocks, False), (Blocks, True), (Custom, None)]
+)
+def test_gradients_are_freed_while_the_backward_runs(kind, reentrant):
+    model, optimizer = prepared(lambda: kind(reentrant=reentrant))
     train(model, optimizer, [0] if reentrant else [], call)
     last, seen = model.blocks[2][0].weight, []
     before = last.detach().clone()
@@ -155,13 +177,43 @@ def test_gradients_are_freed_while_the_backward_runs(reentrant):
     assert all(type(p) is nn.Parameter and p.grad is None for p in model.parameters())
 
 
-@pytest.mark.parametrize("detach", [torch.Tensor.detach, lambda weight: weight.data])
-def test_a_weight_that_the_graph_holds_detached_is_updated_last(detach):
+def test_a_hidden_weight_may_get_a_second_use_in_a_later_step():
+    def penalized(model, step):
+        return model(step) + (model.blocks[1][0].weight.square().sum() if step == 2 else 0)
+
+    assert_same_as_ordinary(lambda: Blocks(reentrant=True), penalized, "O0")
+
+
+@pytest.mark.parametrize("first_step", [0, 2])
+@pytest.mark.parametrize("detach", [torch.Tensor.detach, lambda w: w.data, nn.Parameter])
+def test_a_weight_that_the_graph_holds_detached_is_updated_last(detach, first_step):
     class Detached(Blocks):
+        def forward(self, step):
+            self.other = detach(self.blocks[2][0].weight) if step >= first_step else torch.eye(8)
+            try:
+                return super().forward(step)
+            finally:
+                del self.other
+
         def run(self, block, x):
-            return block(x @ detach(self.blocks[2][0].weight))
+            return block(x @ self.other)
 
     assert_same_as_ordinary(Detached, call, "O0")
+
+
+def test_two_weights_on_one_memory_get_the_gradients_of_its_old_value():
+    def tied():
+        model = Blocks()
+        model.blocks[0][0].weight.data = model.blocks[2][0].weight.data
+        return model
+
+    torch.manual_seed(0)
+    reference = tied()
+    reference(0).backward()
+    descent(reference.parameters()).step()
+    model, optimizer = prepared(tied, "O0", descent)
+    train(model, optimizer, [0], call)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
 def test_a_detached_use_in_a_recomputed_block_warns_and_is_right_from_then_on():
@@ -253,6 +305,17 @@ def test_frozen_weights_get_no_share_until_they_thaw():
         torch.testing.assert_close(moved[:size], torch.full((size,), -(size**-0.5)))
 
 
+def test_shares_outlive_a_step_in_which_all_is_frozen():
+    model, optimizer = prepared(Dots, "O0", descent, max_grad_norm=1.0)
+    give(model, optimizer, 0, 0, 0)
+    loss = model(gradients(model, 9, 9, 9))
+    model.requires_grad_(False)
+    loss.backward()
+    optimizer.step()
+    give(model.requires_grad_(True), optimizer, 9, 9, 9)
+    torch.testing.assert_close(torch.cat(list(model.parts)), torch.full((64,), -1 / 8))
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 def test_a_tensor_with_a_non_finite_gradient_is_left_and_reported(recipe, bad, device):
@@ -339,6 +402,7 @@ def test_only_the_named_side_of_a_gan_is_updated():
     "clip",
     [
         lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1),
+        lambda model, _: nn.utils.clip_grad_norm_(model[0].parameters(), 1),
         lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1),
         lambda _, optimizer: nn.utils.clip_grad_norm_(amp.master_params(optimizer), 1),
         lambda _, optimizer: nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1),
@@ -355,6 +419,40 @@ def test_clipping_after_the_backward_is_refused(clip, recipe):
     assert norm.item() == pytest.approx(amp.last_step(optimizer).grad_norm)
 
 
+@pytest.mark.parametrize("recipe", ["O1", "O2"])
+@pytest.mark.parametrize("where", ["block", "delayed", "hook", "thread"])
+def test_so_is_a_clip_in_any_other_place(where, recipe, backend):
+    model, optimizer = prepared(recipe=recipe)
+
+    def clip(here, *_):
+        if here == where:
+            with pytest.raises(RuntimeError, match="max_grad_norm="):
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+
+    optimizer.register_step_pre_hook(functools.partial(clip, "hook"))
+    loss = mlp_loss(model, 0)
+    if (where, recipe) == ("thread", "O1"):
+        (thread := threading.Thread(target=loss.backward)).start()
+        thread.join()
+    else:
+        with amp.scale_loss(loss, optimizer, delay_unscale=where == "delayed") as scaled:
+            scaled.backward()
+            clip("block")
+    clip("delayed")
+    clip("thread")
+    optimizer.step()
+    expected = train(*prepared(recipe=recipe, early=False), [0])
+    assert_identical(everything(model, optimizer), expected)
+
+
+def test_step_hooks_run_with_no_master_gradients_too():
+    make = functools.partial(amp.optim.FusedSGD, lr=0.1, materialize_master_grads=False)
+    (model, optimizer), calls = prepared(recipe="O2", make=make), []
+    optimizer.register_step_post_hook(lambda *_: calls.append(amp.last_step(optimizer).skipped))
+    train(model, optimizer, range(2))
+    assert calls == [False, False]
+
+
 def test_a_learning_rate_that_comes_too_late_warns():
     model, optimizer = prepared()
     mlp_loss(model, 0).backward()
@@ -363,18 +461,34 @@ def test_a_learning_rate_that_comes_too_late_warns():
         optimizer.step()
 
 
-def test_after_a_backward_that_raised_half_way_only_zero_grad_goes_on():
-    model, optimizer = prepared(Blocks)
-    handle = model.blocks[0][0].weight.register_hook(lambda _: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+def cut_short(model):
+    with model.blocks[0][0].weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
         model(0).backward()
-    handle.remove()
+
+
+def test_after_a_backward_that_raised_half_way_a_checkpoint_undoes_it():
+    model, optimizer = prepared(Blocks)
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    cut_short(model)
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    model(0).backward()
+    optimizer.step()
+    assert_identical(everything(model, optimizer), train(*prepared(Blocks), [0], call))
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_after_a_backward_that_raised_half_way_zero_grad_goes_on(set_to_none):
+    model, optimizer = prepared(Blocks)
+    cut_short(model)
     for call_next in (optimizer.step, model(0).backward):
         with pytest.raises(RuntimeError, match="cannot undo"):
             call_next()
     with pytest.warns(UserWarning, match="does not undo"):
-        optimizer.zero_grad()
-    steps = [state["step"] for state in train(model, optimizer, [1], call)["state"].values()]
+        optimizer.zero_grad(set_to_none)
+    model(1).backward()
+    optimizer.step()
+    steps = [state["step"] for state in optimizer.state.values()]
     assert set(map(float, steps)) == {1, 2}
     assert all(type(p) is nn.Parameter for p in model.parameters())
 
