@@ -197,4 +197,8 @@ def _arrive(
     log: Log, step: int, contents: Contents, sample: PendingSample | None, *copies: Tensor
 ) -> None:
     seen = sample.read(step, *copies[1:]) if sample else None
-    log.add(step, contents.outcome(copies[0]), seen)
+    outcome = contents.outcome(copies[0])
+    # An update in the backward leaves a bad tensor out, and sets no flag.
+    if not StepRecord(copies[0], contents, lambda _: []).sum_sq.isfinite():
+        outcome = replace(outcome, overflowed=True)
+    log.add(step, outcome, seen)

@@ -54,10 +54,13 @@ class Trace:
         self._handles += self._fp8.handles
         trained = engine.table.ids
         self._watch = WeightWatch(sites, trained)
-        for layer, _, weight in weights_of(sites):
+        for layer, name, weight in weights_of(sites):
             self._note(Place(Stage.WEIGHT, layer, layer), [weight])
             if weight.requires_grad and id(weight) in trained:
                 self._handles.append(weight.register_hook(partial(self._weight_gradient, layer)))
+                if engine.options.update_in_backward:
+                    note = partial(self._watch.note, layer, name)
+                    self._handles.append(weight.register_hook(note))
 
     @property
     def _full(self) -> bool:

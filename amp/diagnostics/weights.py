@@ -35,17 +35,22 @@ class WeightWatch:
             for layer, name, weight in weights_of(sites)
             if id(weight) in trained and weight.dtype in HALF_DTYPES
         }
+        self._pushed: dict[tuple[Layer, str], Tensor] = {}
+
+    def note(self, layer: Layer, name: str, grad: Tensor | None) -> None:
+        """Which elements it pushes. An update in the backward frees it before the step."""
+        if (layer, name) in self._before and grad is not None and not grad.is_sparse:
+            self._pushed[layer, name] = _followed(grad) != 0
 
     def count(self) -> dict[Layer, Tensor]:
         """For each layer, the elements that had a gradient and stayed, and all that had one."""
         counts: dict[Layer, Tensor] = {}
         for layer, name, weight in weights_of(self._sites):
-            before, grad = self._before.get((layer, name)), weight.grad
-            if before is None or grad is None or grad.is_sparse:
+            self.note(layer, name, weight.grad)
+            if (pushed := self._pushed.get((layer, name))) is None:
                 continue
-            after = _followed(weight)
+            before, after = self._before[layer, name], _followed(weight)
             if after.shape == before.shape:
-                pushed = _followed(grad) != 0
                 still = pushed & (after == before.to(after.device))
                 pair = torch.stack([still.count_nonzero(), pushed.count_nonzero()])
                 counts[layer] = pair + counts[layer].to(pair.device) if layer in counts else pair

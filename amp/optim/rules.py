@@ -197,6 +197,8 @@ class Sgd(Rule):
         state = [list(compress(column, old)) for column in state]
         self._launch(op, group, batch.where(old), state, first_run=False)
         first = batch.where([not has_buffer for has_buffer in old])
+        if group["dampening"] != 0 and (norms := batch.shared.get("norms")) is not None:
+            first = first.where(norms[first.keys].isfinite().tolist())  # the others are left out
         state = [self._create(states, name, first, 0.0) for name in names[::-1]]  # codes last
         self._launch(op, group, first, state[::-1], first_run=True)
 

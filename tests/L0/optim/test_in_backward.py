@@ -346,6 +346,34 @@ def test_a_non_finite_loss_changes_nothing(recipe, device):
     assert not amp.last_step(optimizer).skipped
 
 
+def test_a_first_gradient_that_is_left_out_starts_no_dampened_momentum():
+    warnings.filterwarnings("ignore", "The gradients of")
+    make = functools.partial(torch.optim.SGD, lr=1, momentum=0.5, dampening=0.5)
+    model, optimizer = prepared(Dots, "O0", make)
+    give(model, optimizer, 1, math.inf, 1)
+    give(model, optimizer, 1, 1, 1)
+    assert [part[0].item() for part in model.parts] == [-2, -1, -2]
+
+
+def test_a_monitor_counts_the_updates_that_stall():
+    found = []
+    for early in (True, False):
+        model, optimizer = prepared(recipe="O2", early=early)
+        with amp.monitor(model, optimizer) as monitor:
+            train(model, optimizer, [0])
+        found.append({k: v for k, v in monitor.scalars().items() if k.startswith("stalled")})
+    assert found[0] == found[1] != {}
+
+
+def test_a_monitor_finds_the_fault_of_a_tensor_that_is_left_out():
+    warnings.filterwarnings("ignore", "The gradients of")
+    model, optimizer = prepared(Dots)
+    with amp.monitor(model, optimizer) as monitor:
+        give(model, optimizer, 1, math.inf, 1)
+    assert "No fault found" not in monitor.report()
+    assert monitor.scalars()["skipped"] == 0
+
+
 def _loaded(model, optimizer, recipe):
     twin, twins = prepared(recipe=recipe, max_grad_norm=0.05)
     twin.load_state_dict(model.state_dict())
