@@ -8,6 +8,7 @@ as after an interrupt, the plain name counts.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +53,57 @@ class Piece(NamedTuple):
         return Piece(self.offsets, change(self.codes), change(self.scales))
 
 
-class Coded(Tensor):
+class _Decoding(Tensor):
+    """An 8-bit moment, or a view of one. It has no memory of its own."""
+
+    moment: Coded
+
+    __torch_function__ = stand_ins.NO_TORCH_FUNCTION
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Coded({self.float()!r})"
+
+    def _changed_by(self, change: Callable[[Tensor], Tensor]) -> _Decoding:
+        raise NotImplementedError
+
+    def _part_of(self, whole: Tensor) -> Tensor:
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def float(self) -> Tensor:
+        return self.clone()
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Any dtype gives a plain tensor, which is how torch's own optimizers come to load it."""
+        decodes = any(isinstance(x, torch.dtype | Tensor) for x in (*args, *kwargs.values()))
+        return Tensor.to(self.float() if decodes else self, *args, **kwargs)
+
+    def share_memory_(self) -> Any:
+        self._changed_by(Tensor.share_memory_)
+        return self
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self, kwargs, aten = args[0], kwargs or {}, torch.ops.aten
+        device, is_fp32 = kwargs.get("device"), kwargs.get("dtype") in (None, torch.float32)
+        if op in (aten.detach.default, aten.alias.default):
+            return self._changed_by(Tensor.detach)
+        if op in (aten.clone.default, stand_ins.CONVERT) and is_fp32 and isinstance(self, Coded):
+            return self._changed_by(lambda t: t.to(device, copy=True))
+        if op is aten.new_empty.default and is_fp32 and tuple(args[1]) == self.shape:
+            # torch's async_save makes its copy so, and then sets that one's attributes.
+            return self._changed_by(lambda t: torch.empty_like(t, device=device))
+        if op is aten.view.dtype:
+            raise TypeError("An 8-bit moment has no fp32 bits to view. Call .float() first.")
+        if op.is_view:
+            outline = self._part_of(torch.empty(self.moment.shape, device="meta"))
+            views = op(outline, *args[1:], **kwargs)
+            return stand_ins.map_only(Tensor, partial(_View, self.moment), views)
+        return _on_values(op, args, kwargs)
+
+
+class Coded(_Decoding):
     """Reads as fp32, and is kept and saved in 8 bits. docs/checkpoints.md gives the format."""
 
     signed: bool
@@ -68,7 +119,7 @@ class Coded(Tensor):
                     "together. Restore the checkpoint from a copy."
                 )
         device = pieces[0].codes.device if pieces else torch.device("cpu")
-        self = stand_ins.without_memory(cls, shape, device)
+        self = stand_ins.without_memory(cls, torch.empty(shape, device="meta"), device)
         self.signed, self.pieces = signed, pieces
         return self
 
@@ -78,19 +129,15 @@ class Coded(Tensor):
     def __deepcopy__(self, memo: Any) -> Coded:
         return self._changed_by(Tensor.clone)
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Coded({self.float()!r})"
+    @property
+    def moment(self) -> Coded:  # type: ignore[override]
+        return self
 
     def _changed_by(self, change: Callable[[Tensor], Tensor]) -> Coded:
         return Coded(self.shape, self.signed, [piece.changed_by(change) for piece in self.pieces])
 
     def float(self) -> Tensor:
         return self._block((0,) * self.dim(), self.shape, torch.float32)
-
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Any dtype gives a plain tensor, which is how torch's own optimizers come to load it."""
-        decodes = any(isinstance(x, torch.dtype | Tensor) for x in (*args, *kwargs.values()))
-        return Tensor.to(self.float() if decodes else self, *args, **kwargs)
 
     @ignoring_subclasses
     def values_for(self, param: Tensor, dtype: torch.dtype) -> Tensor:
@@ -122,31 +169,42 @@ class Coded(Tensor):
             if shared := overlap(piece.block, ((0,) * self.dim(), self.shape)):
                 coding.pack(values[shared[1]], piece.codes, piece.scales, self.signed)
 
-    __torch_function__ = stand_ins.NO_TORCH_FUNCTION
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, aten = kwargs or {}, torch.ops.aten
-        if op in (aten.detach.default, aten.alias.default):
-            return args[0]._changed_by(Tensor.detach)
-        if op is aten.clone.default:
-            return args[0]._changed_by(Tensor.clone)
-        if op is stand_ins.CONVERT and kwargs.get("dtype") in (None, torch.float32):
-            return args[0]._changed_by(lambda t: t.to(kwargs.get("device"), copy=True))
-        if op.is_view:  # a write to it would be lost
-            raise TypeError(f"An 8-bit moment has no views, such as {op}. Call .float() first.")
-        decoded: dict[int, Tensor] = {}
-        plain = stand_ins.map_only(
-            Coded, lambda each: decoded.setdefault(id(each), each.float()), (args, kwargs)
-        )
-        result = op(*plain[0], **plain[1])
-        for target in stand_ins.written_by(op, args, kwargs):
-            if isinstance(target, Coded):
-                target._assign(decoded[id(target)])
-                result = target if result is decoded[id(target)] else result
-        return result
+class _View(_Decoding):
+    """With one, torch's tools cut a moment into shards, or fill it from them."""
+
+    def __new__(cls, moment: Coded, like: Tensor) -> _View:
+        self = stand_ins.without_memory(cls, like, moment.device)
+        self.moment = moment
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.float().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.float()
+
+    def _changed_by(self, change: Callable[[Tensor], Tensor]) -> _View:
+        return _View(self.moment._changed_by(change), self)
+
+
+def _on_values(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run `op` on decoded values, and encode those that it writes to."""
+    wholes: dict[int, Tensor] = {}
+    parts: dict[int, Tensor] = {}
+
+    def decoded(each: _Decoding) -> Tensor:
+        if id(each.moment) not in wholes:
+            wholes[id(each.moment)] = each.moment.float().contiguous()
+        return parts.setdefault(id(each), each._part_of(wholes[id(each.moment)]))
+
+    plain = stand_ins.map_only(_Decoding, decoded, (args, kwargs))
+    result = stand_ins.finished(op, op(*plain[0], **plain[1]))
+    for target in stand_ins.written_by(op, args, kwargs):
+        if isinstance(target, _Decoding):
+            target.moment._assign(wholes[id(target.moment)])
+            result = target if result is parts[id(target)] else result
+    return result
 
 
 torch.serialization.add_safe_globals([Coded])

@@ -16,16 +16,30 @@ CONVERT: Any = torch.ops.aten._to_copy.default
 map_only: Callable[..., Any] = _pytree.tree_map_only
 
 
-def without_memory(kind: Any, shape: Sequence[int], device: torch.device) -> Any:
+def without_memory(kind: Any, like: Tensor, device: torch.device) -> Any:
     """An fp32 tensor of that class, whose `__torch_dispatch__` has to serve every op."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=torch.float32, device=device)
+    layout = like.shape, like.stride(), like.storage_offset()
+    return Tensor._make_wrapper_subclass(kind, *layout, dtype=torch.float32, device=device)
+
+
+def _receives(op: Any) -> bool:
+    """A collective that fills its first argument. Only its name says so."""
+    return op.namespace == "c10d" and op._opname.endswith("_")
 
 
 def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
     for place, argument in enumerate(op._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
+        is_marked = argument.alias_info is not None and argument.alias_info.is_write
+        if is_marked or (place == 0 and _receives(op)):
             value = args[place] if place < len(args) else kwargs.get(argument.name)
             yield from _pytree.tree_leaves(value)
+
+
+def finished(op: Any, result: Any) -> Any:
+    """The `result` of `op`, once all that it writes can be read."""
+    if _receives(op) and (work := result[-1] if isinstance(result, tuple) else result) is not None:
+        torch.distributed.Work.unbox(work).wait()
+    return result
 
 
 def offsets_of(tensor: Any) -> tuple[int, ...]:

@@ -357,8 +357,14 @@ def test_a_saved_moment_acts_as_a_tensor_or_says_why_not():
     ]
     assert moment.mul_(4) is moment
     assert torch.equal(joined(optimizer.state[model.large], model.large)["exp_avg"], values * 4)
+    values = values * 4
+    for each in (moment, values):
+        each[3:].split(2, 1)[1].mT[0].zero_()
+    views = [(t.flatten(), t.mT[5].reshape(-1), t[2].clone()) for t in (moment, values)]
+    assert_identical(through_a_file(views[0]), views[1])
+    assert moment.share_memory_().pieces[0].codes.is_shared()
     with pytest.raises(TypeError, match=r"Call \.float\(\) first"):
-        moment[0].zero_()
+        moment.view(torch.int32)
     ((offsets, codes, scales),) = moment.pieces
     with pytest.raises(ValueError, match="do not fit together"):
         Coded(moment.shape, True, [(offsets, codes, scales[1:])])
@@ -367,11 +373,16 @@ def test_a_saved_moment_acts_as_a_tensor_or_says_why_not():
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_torch_s_distributed_checkpoint_takes_the_state(tmp_path):
+@pytest.mark.parametrize("in_background", [False, True])
+def test_torch_s_distributed_checkpoint_takes_the_state(tmp_path, in_background):
     import torch.distributed.checkpoint as dcp
 
-    (_, source), (_, target) = train(*build("O0"), range(3)), train(*build("O0"), range(1))
-    dcp.save(source.state_dict(), checkpoint_id=tmp_path)
+    (model, source), (_, target) = train(*build("O0"), range(3)), train(*build("O0"), range(1))
+    expected, save = moments(source), dcp.async_save if in_background else dcp.save
+    saving = save(source.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    train(model, source, range(1))
+    if in_background:
+        saving.result()
     dcp.load(saved := target.state_dict(), checkpoint_id=tmp_path)
     target.load_state_dict(saved)
-    assert_identical(moments(target), moments(source))
+    assert_identical(moments(target), expected)

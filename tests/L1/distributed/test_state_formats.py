@@ -6,11 +6,18 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import amp
+from amp.distributed.groups import from_every_rank
 from amp.optim.coded import Coded
 from amp.torch_internals.tensors import is_sharded
 from tests.L1.distributed import rig
@@ -21,10 +28,12 @@ def start(engine, state="8bit"):
     model = rig.net(0)
     if engine in (1, 2, 3):
         return rig.to_zero(engine, model, rig.adam(model), optimizer_state=state)
-    if engine == "fsdp":
+    if engine in ("fsdp", "alone"):
         model = rig.net(0, scalar=False).to(memory_format=torch.contiguous_format)
+    if engine == "fsdp":
         fully_shard(model)
-    settings = {"opt_level": "O2", "loss_scale": rig.SCALE, "optimizer_state": state}
+    level = "O0" if engine == "alone" else "O2"  # torch's tools know no masters
+    settings = {"opt_level": level, "loss_scale": rig.SCALE, "optimizer_state": state}
     model, optimizer = amp.initialize(model, rig.adam(model), verbosity=0, **settings)
     return DistributedDataParallel(model) if engine == "ddp" else model, optimizer
 
@@ -79,7 +88,7 @@ def test_a_sharded_save_stays_coded_and_loads_whole_and_back(ranks, tmp_path):
     whole = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     coded = [t for own in whole["state"].values() for t in own.values() if isinstance(t, Coded)]
     assert [len(t.pieces) for t in coded] == [ranks] * 4
-    stored = dist.checkpoint.FileSystemReader(tmp_path / "save-1").read_metadata()
+    stored = dcp.FileSystemReader(tmp_path / "save-1").read_metadata()
     large = [v for k, v in stored.state_dict_metadata.items() if "blocks.0.weight/exp_avg" in k]
     assert {v.properties.dtype for v in large} == {torch.uint8}
 
@@ -94,6 +103,32 @@ def test_a_sharded_save_stays_coded_and_loads_whole_and_back(ranks, tmp_path):
         for got, wanted in zip(moments(optimizer), expected, strict=True):
             torch.testing.assert_close(got, wanted, rtol=0, atol=wanted.abs().max() * 2**-10)
         amp.save_sharded(tmp_path, model, optimizer)
+
+
+def test_torch_s_tools_move_moments_between_replicas_and_shards(ranks, tmp_path):
+    (model, optimizer), (sliced, shards) = start("alone"), start("fsdp")
+    train(model, optimizer, range(2))
+    expected, saved = moments(optimizer), copy.deepcopy(get_optimizer_state_dict(model, optimizer))
+
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_optimizer_state_dict(sliced, shards, {} if dist.get_rank() else saved, options=options)
+    dcp.save(get_optimizer_state_dict(sliced, shards), checkpoint_id=tmp_path)
+    model, optimizer = start("alone")
+    dcp.load(saved := get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(model, optimizer, saved)
+    expected = from_every_rank(expected, dist.group.WORLD, torch.device("cpu"))[0]
+    for *found, wanted in zip(moments(shards), moments(optimizer), expected, strict=True):
+        torch.testing.assert_close(found, [wanted] * 2, rtol=0, atol=wanted.abs().max() * 2**-9)
+
+
+def test_a_broadcast_reaches_a_saved_moment(ranks):
+    model, optimizer = start("alone")
+    train(model, optimizer, range(1))
+    expected = from_every_rank(moments(optimizer), dist.group.WORLD, torch.device("cpu"))[0]
+    for state in optimizer.state_dict()["state"].values():
+        for value in state.values():
+            dist.broadcast(value, 0)
+    rig.assert_same(moments(optimizer), expected)
 
 
 @pytest.mark.parametrize("state", ["8bit", "bf16"])
