@@ -13,6 +13,7 @@ from torch import Tensor
 from amp.optim import coded
 from amp.optim.masters import Master, master_of
 from amp.optim.state import NARROWABLE, StateFormat, inner_state, is_elementwise
+from amp.torch_internals.stand_ins import has_load_hooks
 from amp.torch_internals.tensors import is_sharded
 
 VERSION = 1
@@ -146,11 +147,11 @@ def load_state(
     check_kind(optimizer, saved)
     check_state_shapes(optimizer, saved)
     state_format.check(saved["param_groups"])
-    before = dict(vars(optimizer))
+    before, wraps = dict(vars(optimizer)), state_format.is_narrow and not has_load_hooks(optimizer)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Optimizer\.load_state_dict currently casts")
-            result = load_own(_wrapped(optimizer, saved) if state_format.is_narrow else saved)
+            result = load_own(_wrapped(optimizer, saved) if wraps else saved)
     except BaseException:
         vars(optimizer).update(before)  # torch replaces state and groups, and then checks them
         raise

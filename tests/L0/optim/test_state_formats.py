@@ -340,6 +340,21 @@ def test_moments_follow_a_model_to_another_layout(recipe, device):
     assert state_bytes(optimizer) < 2.07
 
 
+@narrow
+def test_load_hooks_see_tensors(state):
+    def halve_before(_, saved):
+        first = saved["state"][0]
+        saved["state"] = {**saved["state"], 0: {**first, "exp_avg": first["exp_avg"] / 2}}
+
+    model, optimizer = train(*build("O0", state), range(2))
+    expected, size = moments(optimizer)[0], state_bytes(optimizer)
+    optimizer.register_load_state_dict_pre_hook(halve_before)
+    optimizer.register_load_state_dict_post_hook(lambda o: o.state[model.large]["exp_avg"].neg_())
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_identical(moments(optimizer)[0], expected | {"exp_avg": expected["exp_avg"] / -2})
+    assert state_bytes(optimizer) == size
+
+
 def test_floats_that_a_script_puts_into_the_state_are_used():
     model, optimizer = train(*build("O0", make=OPTIMIZERS["SGD"]), range(2))
     optimizer.state[model.large]["momentum_buffer"] = torch.zeros_like(model.large)
