@@ -228,8 +228,11 @@ def joined(state: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
     """A parameter's `state` as a checkpoint has it. The memory is shared."""
     shown = dict(state)
     for name, signed in SIGNED.items():
-        codes, scales = (shown.pop(part, None) for part in parts_of(name))
-        if codes is not None and shown.get(name) is None:
+        codes, scales = map(state.get, parts_of(name))
+        if codes is None or codes.shape != local(param).shape:  # which a step refuses
+            continue
+        drop_codes(shown, name)
+        if shown.get(name) is None:
             shown[name] = Coded(param.shape, signed, [(stand_ins.offsets_of(param), codes, scales)])
     return shown
 

@@ -355,6 +355,18 @@ def test_load_hooks_see_tensors(state):
     assert state_bytes(optimizer) == size
 
 
+def test_a_pruned_weight_does_not_get_the_moments_of_other_rows():
+    model = nn.ParameterList([torch.zeros(80, 64)])
+    _, optimizer = start(model, ADAMW(model.parameters()), "O0", optimizer_state="8bit")
+    model[0].grad = torch.ones(80, 64)
+    optimizer.step()
+    model[0].data, model[0].grad = model[0].data[8:].clone(), None
+    optimizer.zero_grad()
+    model[0].grad = torch.ones(72, 64)
+    with pytest.raises(ValueError, match=r"exp_avg_codes.*\(72, 64\)"):
+        optimizer.step()
+
+
 def test_floats_that_a_script_puts_into_the_state_are_used():
     model, optimizer = train(*build("O0", make=OPTIMIZERS["SGD"]), range(2))
     optimizer.state[model.large]["momentum_buffer"] = torch.zeros_like(model.large)
