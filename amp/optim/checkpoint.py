@@ -26,6 +26,7 @@ _ROUNDING = "amp_rounding"
 
 # State that is known to have its parameter's shape. A checkpoint of another model shows here.
 _ELEMENTWISE = ("exp_avg", "momentum_buffer", "max_exp_avg_sq", "square_avg", "sum")
+_PARTS = {part for name in coded.SIGNED for part in coded.parts_of(name)}
 # What every checkpoint of an algorithm has had, in every version of torch and Apex.
 _TELLING_OPTIONS = {
     *("betas", "eps", "momentum", "dampening", "alpha", "rho", "etas", "lambd", "max_iter"),
@@ -225,6 +226,12 @@ def check_kind(optimizer: Any, saved: Mapping[str, Any]) -> None:
         raise ValueError(
             f"The checkpoint has no 'state' and 'param_groups', so no {kind.__name__} saved it. "
             "Load it into the wrapper that did; nothing was loaded."
+        )
+    if any(_PARTS & state.keys() for state in saved["state"].values()):
+        raise ValueError(
+            "The checkpoint names the parts of 8-bit moments, as optimizer.state does. Load what "
+            "optimizer.state_dict() gives. With torch's set_state_dict, leave out "
+            "flatten_optimizer_state_dict, or use optimizer_state='bf16'. Nothing was loaded."
         )
     options = _TELLING_OPTIONS & optimizer.defaults.keys()
     # amp's own fill in what a group lacks, unless it looks complete.

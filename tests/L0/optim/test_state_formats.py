@@ -399,6 +399,12 @@ def test_a_saved_moment_acts_as_a_tensor_or_says_why_not():
         Coded((22, *moment.shape[1:]), True, moment.pieces).float()
 
 
+def test_state_under_its_live_names_is_refused_with_the_cause():
+    _, optimizer = train(*build("O0"), range(1))
+    with pytest.raises(ValueError, match="flatten_optimizer_state_dict"):
+        optimizer.load_state_dict(torch.optim.Optimizer.state_dict(optimizer))
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("in_background", [False, True])
 def test_torch_s_distributed_checkpoint_takes_the_state(tmp_path, in_background):
