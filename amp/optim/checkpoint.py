@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,6 @@ from torch import Tensor
 from amp.optim import coded
 from amp.optim.masters import Master, master_of
 from amp.optim.state import NARROWABLE, StateFormat, inner_state, is_elementwise
-from amp.torch_internals.stand_ins import has_load_hooks
 from amp.torch_internals.tensors import is_sharded
 
 VERSION = 1
@@ -148,14 +148,35 @@ def load_state(
     check_kind(optimizer, saved)
     check_state_shapes(optimizer, saved)
     state_format.check(saved["param_groups"])
-    before, wraps = dict(vars(optimizer)), state_format.is_narrow and not has_load_hooks(optimizer)
+    before, pending = dict(vars(optimizer)), [saved]
+
+    def after_other_hooks(_: Any, given: Any) -> Any:
+        pending[:] = [given]
+        return _wrapped(optimizer, given) if state_format.is_narrow else given
+
+    def finish(_: Any) -> None:
+        if pending:
+            _take_state(optimizer, pending.pop(), state_format, per_tensor)
+
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), ExitStack() as hooks:
             warnings.filterwarnings("ignore", r"Optimizer\.load_state_dict currently casts")
-            result = load_own(_wrapped(optimizer, saved) if wraps else saved)
+            kind = getattr(optimizer, "_amp_original", type(optimizer))
+            if _is_known(kind) and issubclass(kind, torch.optim.Optimizer):
+                # Inside the user's hooks, which so see no wrapper, and whose edits count.
+                hooks.enter_context(optimizer.register_load_state_dict_pre_hook(after_other_hooks))
+                hooks.enter_context(optimizer.register_load_state_dict_post_hook(finish, True))
+            result = load_own(saved)
     except BaseException:
         vars(optimizer).update(before)  # torch replaces state and groups, and then checks them
         raise
+    finish(optimizer)
+    return result
+
+
+def _take_state(
+    optimizer: Any, saved: Any, state_format: StateFormat, per_tensor: Sequence[str]
+) -> None:
     states = inner_state(optimizer)
     for key, param in saved_params(optimizer, saved):
         state, dtype = states.get(param, {}), state_format.dtype_for(param)
@@ -166,9 +187,9 @@ def load_state(
                 state[name] = value.to(param.device, torch.float32, copy=True)
             elif dtype not in (None, state[name].dtype) and value.is_floating_point():
                 state[name] = value.to(param.device, dtype, copy=True)
-        state.update({n: v.moment.clone() for n, v in state.items() if isinstance(v, _Wrapped)})
+        if state_format.is_narrow:  # a fused optimizer's own loader comes here first
+            state.update({n: v.moment.clone() for n, v in state.items() if isinstance(v, _Wrapped)})
         state_format.from_fp32(state, param, but=per_tensor)
-    return result
 
 
 @dataclass
@@ -257,5 +278,5 @@ def check_kind(optimizer: Any, saved: Mapping[str, Any]) -> None:
 def check_state_shapes(optimizer: Any, saved: Mapping[str, Any]) -> None:
     for key, param in saved_params(optimizer, saved):
         for name in _ELEMENTWISE:
-            if not isinstance(value := saved["state"].get(key, {}).get(name), _Wrapped | None):
+            if (value := saved["state"].get(key, {}).get(name)) is not None:
                 check_shape(name, key, value, param)

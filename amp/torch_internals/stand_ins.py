@@ -42,12 +42,6 @@ def finished(op: Any, result: Any) -> Any:
     return result
 
 
-def has_load_hooks(optimizer: Any) -> bool:
-    """They would be shown whatever stands in for its state during a load."""
-    hooks = "_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"
-    return any(map(vars(optimizer).get, hooks))
-
-
 def offsets_of(tensor: Any) -> tuple[int, ...]:
     """Where this rank's part of a DTensor begins in the whole. Zeros for any other tensor."""
     if not is_sharded(tensor):

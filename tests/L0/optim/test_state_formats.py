@@ -160,6 +160,12 @@ def test_skips_change_nothing_and_nothing_waits(state, name, device, monkeypatch
         assert_identical(everything(model, optimizer), expected)
 
 
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_gradient_whose_square_overflows_makes_no_huge_step(fused):
+    model, optimizer = train(*build("O0", fused=fused), range(1), factor=1e30)
+    assert train(model, optimizer, range(1, 4))[0].large.abs().max() <= 3 * 0.01
+
+
 def test_a_step_runs_no_python_for_each_tensor():
     def lines(count):
         model = nn.ParameterList(torch.zeros(size) for size in [4096, 3] * count)
@@ -317,11 +323,12 @@ def test_plain_torch_state_is_rounded_to_nearest():
     torch.testing.assert_close(moments(optimizer), moments(source), rtol=2**-5, atol=2e-4)
 
 
-def test_a_checkpoint_is_small_and_loads_with_no_fp32_copy(monkeypatch):
+@pytest.mark.parametrize("name", ["AdamW", "FusedAdam"])
+def test_a_checkpoint_is_small_and_loads_with_no_fp32_copy(name, monkeypatch):
     def make():
         model = nn.ParameterList([torch.zeros(2**17)])
         model[0].grad = torch.ones(2**17)
-        return start(model, ADAMW(model.parameters()), "O0", optimizer_state="8bit")[1]
+        return start(model, OPTIMIZERS[name](model.parameters()), "O0", optimizer_state="8bit")[1]
 
     (optimizer := make()).step()
     torch.save(optimizer.state_dict(), file := io.BytesIO())
@@ -340,16 +347,20 @@ def test_moments_follow_a_model_to_another_layout(recipe, device):
     assert state_bytes(optimizer) < 2.07
 
 
-@narrow
-def test_load_hooks_see_tensors(state):
+@pytest.mark.parametrize("name", ["AdamW", "FusedAdam"])
+@pytest.mark.parametrize("state", ["8bit", "bf16", None])
+def test_the_edits_of_load_hooks_count(name, state):
     def halve_before(_, saved):
         first = saved["state"][0]
         saved["state"] = {**saved["state"], 0: {**first, "exp_avg": first["exp_avg"] / 2}}
 
-    model, optimizer = train(*build("O0", state), range(2))
+    def negate_after(optimizer):
+        optimizer.state_dict()["state"][0]["exp_avg"].neg_()
+
+    _, optimizer = train(*build("compact", state, OPTIMIZERS[name]), range(2))
     expected, size = moments(optimizer)[0], state_bytes(optimizer)
     optimizer.register_load_state_dict_pre_hook(halve_before)
-    optimizer.register_load_state_dict_post_hook(lambda o: o.state[model.large]["exp_avg"].neg_())
+    optimizer.register_load_state_dict_post_hook(negate_after)
     optimizer.load_state_dict(optimizer.state_dict())
     assert_identical(moments(optimizer)[0], expected | {"exp_avg": expected["exp_avg"] / -2})
     assert state_bytes(optimizer) == size
