@@ -17,7 +17,6 @@ GROUP = 32
 _DROPPED = 19
 _DROPPED_BITS = 2**_DROPPED - 1
 _LEAST_SCALE = 8
-_LARGEST = 2.0**126
 
 
 def groups_in(size: int) -> int:
@@ -30,8 +29,9 @@ def noise(index: Tensor, stream: formats.Stream) -> Tensor:
     return of_group.add_((index % GROUP).int().mul_(formats.GOLDEN))
 
 
-def sizes_of(value: Tensor) -> Tensor:
-    return value.abs().nan_to_num_(_LARGEST).clamp_(max=_LARGEST)
+def sizes_of(value: Tensor, signed: bool) -> Tensor:
+    largest = 2.0**63 if signed else 2.0**126
+    return value.abs().nan_to_num_(largest).clamp_(max=largest)
 
 
 def largest_by_group(sizes: Tensor) -> Tensor:
@@ -116,6 +116,6 @@ def pack(
         if stream is not None:
             high = torch.full_like(stream.mask, part.start >> 32)
             word = noise(formats.memory_order(value, part.start), stream.absorb(high))
-        sizes = sizes_of(value)
+        sizes = sizes_of(value, signed)
         scales[groups] = scales_for(largest_by_group(sizes), signed)
         target[part] = encode(value, sizes, by_element(scales[groups], len(value)), signed, word)

@@ -111,7 +111,7 @@ class Row:
     def _encode(self, column: int, value: Tensor) -> None:
         stored, signed = self._stored(column), column == _FIRST_MOMENT
         value, word = (codes.in_memory_order(t, stored) for t in (value.float(), self._word))
-        sizes = codes.sizes_of(value)
+        sizes = codes.sizes_of(value, signed)
         scales = codes.scales_for(self._largest_by_group(sizes), signed)
         flat = codes.encode(value, sizes, self._by_element(scales, len(value)), signed, word)
         self._assign(column, flat.as_strided(stored.shape, stored.stride()))

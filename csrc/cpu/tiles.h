@@ -55,7 +55,7 @@ class Tile {
         op.update_moments(decoded);
         for (int m = 0; m < kMoments; ++m) {
           moments_[m][v] = decoded.moments[m];
-          largest[m] = larger(Code::size_of(at.unpadded(moments_[m][v])), largest[m]);
+          largest[m] = larger(Code{m}.size_of(at.unpadded(moments_[m][v])), largest[m]);
         }
       });
       for (int m = 0; m < kMoments; ++m) {

@@ -40,7 +40,7 @@ struct Moments {
     AMP_UNROLL
     for (int m = 0; m < kMoments; ++m) {
       values[lane][m] = decoded.moments[m];
-      largest[m] = larger(Code::size_of(values[lane][m]), largest[m]);
+      largest[m] = larger(Code{m}.size_of(values[lane][m]), largest[m]);
     }
   }
 

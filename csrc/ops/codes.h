@@ -24,8 +24,9 @@ struct Code {
   AMP_INLINE bool is_signed() const { return moment == 0; }
 
   // Inf and NaN saturate. The update has used them as they are, so the weight shows them.
-  static AMP_INLINE Floats size_of(Floats value) {
-    return smaller(magnitude(value), splat(0x1p126f));
+  // A first moment stops at the root of where a second does, or their quotient would be huge.
+  AMP_INLINE Floats size_of(Floats value) const {
+    return smaller(magnitude(value), splat(is_signed() ? 0x1p63f : 0x1p126f));
   }
 
   // The top exponent must hold the group's `largest` size, even if that rounds up.

@@ -59,7 +59,7 @@ def test_every_code_means_what_the_docs_say(signed, scale):
 @either_moment
 def test_packing_takes_the_nearest_value_and_loses_nothing_the_second_time(signed):
     values = torch.randn(200, 32) * torch.randn(200, 32).mul(3).exp()
-    values = values * torch.logspace(-25, 25, 200)[:, None]
+    values = values * torch.logspace(-25, 12 if signed else 25, 200)[:, None]
     values[::7, 0] = values[::7].abs().amax(1).log2().ceil().exp2() * 0.99  # rounds up a binade
     values = values if signed else values.abs()
     got = stored(values, signed)
@@ -85,7 +85,7 @@ def test_what_is_not_finite_saturates_and_spares_other_groups(backend, device):
     grad = torch.ones(3, 32, device=device)
     grad[0, 0], grad[1, 0] = math.nan, -math.inf
     mean, square = adam_step(grad, state_of(*[torch.zeros_like(grad)] * 2), 0, 0.5, 0.5)
-    assert mean[:, 0].tolist() == [2.0**126, -(2.0**126), 0.5]
+    assert mean[:, 0].tolist() == [2.0**63, -(2.0**63), 0.5]
     assert square[:, 0].tolist() == [2.0**126, 2.0**126, 0.5]
 
 
