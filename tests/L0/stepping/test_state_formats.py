@@ -43,5 +43,6 @@ def test_retries_end_where_a_run_from_the_right_scale_does(gpu):
         return run.state()
 
     retried = train(2**24, graph=True, on_overflow="retry")
-    assert (right := scale()) < 2**20
+    right = scale()
+    assert right < 2**20
     assert_identical(retried, train(right, graph=False))
