@@ -96,6 +96,8 @@ class _Decoding(Tensor):
             return self._changed_by(lambda t: torch.empty_like(t, device=device))
         if op is aten.view.dtype:
             raise TypeError("An 8-bit moment has no fp32 bits to view. Call .float() first.")
+        if op.is_view and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result  # in inference mode, ops that may copy come whole, such as `to`
         if op.is_view:
             outline = self._part_of(torch.empty(self.moment.shape, device="meta"))
             views = op(outline, *args[1:], **kwargs)

@@ -19,7 +19,8 @@ map_only: Callable[..., Any] = _pytree.tree_map_only
 def without_memory(kind: Any, like: Tensor, device: torch.device) -> Any:
     """An fp32 tensor of that class, whose `__torch_dispatch__` has to serve every op."""
     layout = like.shape, like.stride(), like.storage_offset()
-    return Tensor._make_wrapper_subclass(kind, *layout, dtype=torch.float32, device=device)
+    with torch.inference_mode(False):  # a view shares the version counter of its base
+        return Tensor._make_wrapper_subclass(kind, *layout, dtype=torch.float32, device=device)
 
 
 def _receives(op: Any) -> bool:

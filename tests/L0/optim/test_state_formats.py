@@ -183,6 +183,7 @@ def test_a_step_runs_no_python_for_each_tensor():
 # ---- the optimizer's own code ----
 
 
+@pytest.mark.covering(2)
 @narrow
 @pytest.mark.parametrize("name", ["AdamW", "SGD", "FusedAdam"])
 @pytest.mark.parametrize("recipe", ["O2", "compact", "O3"])
@@ -279,6 +280,7 @@ def test_a_float64_weight_is_named_and_keeps_its_state():
 # ---- checkpoints ----
 
 
+@pytest.mark.covering(2)
 @narrow
 @pytest.mark.parametrize("name", ["AdamW", "SGD", "FusedAdam"])
 @pytest.mark.parametrize("recipe", ["O0", "compact", "O3"])
@@ -400,6 +402,8 @@ def test_a_saved_moment_acts_as_a_tensor_or_says_why_not():
         each[3:].split(2, 1)[1].mT[0].zero_()
     views = [(t.flatten(), t.mT[5].reshape(-1), t[2].clone()) for t in (moment, values)]
     assert_identical(through_a_file(views[0]), views[1])
+    with torch.inference_mode():
+        assert_identical(*((t[0] + t.detach(), t.bfloat16()) for t in (moment, values)))
     assert moment.share_memory_().pieces[0].codes.is_shared()
     with pytest.raises(TypeError, match=r"Call \.float\(\) first"):
         moment.view(torch.int32)
