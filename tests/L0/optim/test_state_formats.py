@@ -160,6 +160,12 @@ def test_skips_change_nothing_and_nothing_waits(state, name, device, monkeypatch
         assert_identical(everything(model, optimizer), expected)
 
 
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_gradient_whose_square_overflows_makes_no_huge_step(fused):
+    model, optimizer = train(*build("O0", fused=fused), range(1), factor=1e30)
+    assert train(model, optimizer, range(1, 4))[0].large.abs().max() <= 3 * 0.01
+
+
 def test_a_step_runs_no_python_for_each_tensor():
     def lines(count):
         model = nn.ParameterList(torch.zeros(size) for size in [4096, 3] * count)
@@ -177,6 +183,7 @@ def test_a_step_runs_no_python_for_each_tensor():
 # ---- the optimizer's own code ----
 
 
+@pytest.mark.covering(2)
 @narrow
 @pytest.mark.parametrize("name", ["AdamW", "SGD", "FusedAdam"])
 @pytest.mark.parametrize("recipe", ["O2", "compact", "O3"])
@@ -273,6 +280,7 @@ def test_a_float64_weight_is_named_and_keeps_its_state():
 # ---- checkpoints ----
 
 
+@pytest.mark.covering(2)
 @narrow
 @pytest.mark.parametrize("name", ["AdamW", "SGD", "FusedAdam"])
 @pytest.mark.parametrize("recipe", ["O0", "compact", "O3"])
@@ -317,11 +325,12 @@ def test_plain_torch_state_is_rounded_to_nearest():
     torch.testing.assert_close(moments(optimizer), moments(source), rtol=2**-5, atol=2e-4)
 
 
-def test_a_checkpoint_is_small_and_loads_with_no_fp32_copy(monkeypatch):
+@pytest.mark.parametrize("name", ["AdamW", "FusedAdam"])
+def test_a_checkpoint_is_small_and_loads_with_no_fp32_copy(name, monkeypatch):
     def make():
         model = nn.ParameterList([torch.zeros(2**17)])
         model[0].grad = torch.ones(2**17)
-        return start(model, ADAMW(model.parameters()), "O0", optimizer_state="8bit")[1]
+        return start(model, OPTIMIZERS[name](model.parameters()), "O0", optimizer_state="8bit")[1]
 
     (optimizer := make()).step()
     torch.save(optimizer.state_dict(), file := io.BytesIO())
@@ -338,6 +347,37 @@ def test_moments_follow_a_model_to_another_layout(recipe, device):
     model.to(device, memory_format=torch.channels_last)
     assert error(train(model, optimizer, range(3, 6))[0].cpu(), expected) < 0.03
     assert state_bytes(optimizer) < 2.07
+
+
+@pytest.mark.parametrize("name", ["AdamW", "FusedAdam"])
+@pytest.mark.parametrize("state", ["8bit", "bf16", None])
+def test_the_edits_of_load_hooks_count(name, state):
+    def halve_before(_, saved):
+        first = saved["state"][0]
+        saved["state"] = {**saved["state"], 0: {**first, "exp_avg": first["exp_avg"] / 2}}
+
+    def negate_after(optimizer):
+        optimizer.state_dict()["state"][0]["exp_avg"].neg_()
+
+    _, optimizer = train(*build("compact", state, OPTIMIZERS[name]), range(2))
+    expected, size = moments(optimizer)[0], state_bytes(optimizer)
+    optimizer.register_load_state_dict_pre_hook(halve_before)
+    optimizer.register_load_state_dict_post_hook(negate_after)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_identical(moments(optimizer)[0], expected | {"exp_avg": expected["exp_avg"] / -2})
+    assert state_bytes(optimizer) == size
+
+
+def test_a_pruned_weight_does_not_get_the_moments_of_other_rows():
+    model = nn.ParameterList([torch.zeros(80, 64)])
+    _, optimizer = start(model, ADAMW(model.parameters()), "O0", optimizer_state="8bit")
+    model[0].grad = torch.ones(80, 64)
+    optimizer.step()
+    model[0].data, model[0].grad = model[0].data[8:].clone(), None
+    optimizer.zero_grad()
+    model[0].grad = torch.ones(72, 64)
+    with pytest.raises(ValueError, match=r"exp_avg_codes.*\(72, 64\)"):
+        optimizer.step()
 
 
 def test_floats_that_a_script_puts_into_the_state_are_used():
@@ -357,8 +397,16 @@ def test_a_saved_moment_acts_as_a_tensor_or_says_why_not():
     ]
     assert moment.mul_(4) is moment
     assert torch.equal(joined(optimizer.state[model.large], model.large)["exp_avg"], values * 4)
+    values = values * 4
+    for each in (moment, values):
+        each[3:].split(2, 1)[1].mT[0].zero_()
+    views = [(t.flatten(), t.mT[5].reshape(-1), t[2].clone()) for t in (moment, values)]
+    assert_identical(through_a_file(views[0]), views[1])
+    with torch.inference_mode():
+        assert_identical(*((t[0] + t.detach(), t.bfloat16()) for t in (moment, values)))
+    assert moment.share_memory_().pieces[0].codes.is_shared()
     with pytest.raises(TypeError, match=r"Call \.float\(\) first"):
-        moment[0].zero_()
+        moment.view(torch.int32)
     ((offsets, codes, scales),) = moment.pieces
     with pytest.raises(ValueError, match="do not fit together"):
         Coded(moment.shape, True, [(offsets, codes, scales[1:])])
@@ -366,12 +414,23 @@ def test_a_saved_moment_acts_as_a_tensor_or_says_why_not():
         Coded((22, *moment.shape[1:]), True, moment.pieces).float()
 
 
+def test_state_under_its_live_names_is_refused_with_the_cause():
+    _, optimizer = train(*build("O0"), range(1))
+    with pytest.raises(ValueError, match="flatten_optimizer_state_dict"):
+        optimizer.load_state_dict(torch.optim.Optimizer.state_dict(optimizer))
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_torch_s_distributed_checkpoint_takes_the_state(tmp_path):
+@pytest.mark.parametrize("in_background", [False, True])
+def test_torch_s_distributed_checkpoint_takes_the_state(tmp_path, in_background):
     import torch.distributed.checkpoint as dcp
 
-    (_, source), (_, target) = train(*build("O0"), range(3)), train(*build("O0"), range(1))
-    dcp.save(source.state_dict(), checkpoint_id=tmp_path)
+    (model, source), (_, target) = train(*build("O0"), range(3)), train(*build("O0"), range(1))
+    expected, save = moments(source), dcp.async_save if in_background else dcp.save
+    saving = save(source.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    train(model, source, range(1))
+    if in_background:
+        saving.result()
     dcp.load(saved := target.state_dict(), checkpoint_id=tmp_path)
     target.load_state_dict(saved)
-    assert_identical(moments(target), moments(source))
+    assert_identical(moments(target), expected)
