@@ -1,4 +1,4 @@
-"""`update_in_backward` in whole steps of a GPT: bytes and time, beside optimi's gradient release."""
+"""`update_in_backward` in whole steps of a GPT: bytes and time, beside optimi's release."""
 
 from __future__ import annotations
 
