@@ -19,6 +19,7 @@ from amp.casting.fp8.devices import forget_warnings
 from amp.casting.settings import HALF_DTYPES, Settings, settings
 from amp.casting.stand_in import stand_in
 from amp.kernels import fp8_memos
+from amp.torch_internals import backward
 from amp.torch_internals import casting as internals
 
 _NAMESPACES: dict[str, Any] = {
@@ -213,7 +214,7 @@ def _install(new: Settings) -> None:
     for (_, name), (owner, list_name) in _registered.items() if settings.has_lists else ():
         _replacements.append(_replace(owner, name, _registered_wrapper(owner, name, list_name)))
     if settings.auto:
-        _decorate(*internals.BACKWARD_RUNNER, uncast_inside)
+        _decorate_backward(uncast_inside)
     if settings.list_devices:
         _install_lists()
 
@@ -253,6 +254,11 @@ def _decorate(owner: Any, name: str, decorator: Callable[[Any], Any]) -> None:
     _replacements.append(_replace(owner, name, decorator(getattr(owner, name))))
 
 
+def _decorate_backward(decorator: backward.Decorator) -> None:
+    backward.runner.add(decorator)
+    _undo.callback(backward.runner.remove, decorator)
+
+
 def _wrap(name: str) -> None:
     for path, owner, attribute in _places(name):
         op = getattr(owner, attribute)
@@ -265,7 +271,7 @@ def _wrap(name: str) -> None:
 
 def _install_lists() -> None:
     _decorate(*internals.CHECKPOINT_STATE_READER, _reading_default_flags)
-    _decorate(*internals.BACKWARD_RUNNER, flags.clearing_native_cache)
+    _decorate_backward(flags.clearing_native_cache)
     for owner, name in internals.CUSTOM_BACKWARD_CALLERS:
         _decorate(owner, name, flags.without_native_cache)
     _undo.callback(internals.bypass_autocast(settings.list_devices, keep=lists.NATIVE_AUTOCAST))

@@ -11,7 +11,7 @@ from amp.optim.backward import ScaledBackward
 from amp.optim.bystanders import known, uses_of_leaves
 from amp.optim.gradients import BUSY, Gradients
 from amp.scaling import LossScaler
-from amp.torch_internals.optimizers import AroundBackward
+from amp.torch_internals.backward import AroundBackward
 
 if TYPE_CHECKING:
     from amp.optim.engine import Engine

@@ -41,9 +41,6 @@ FAKE_QUANTIZATION_OPS = (
 # The function through which both kinds of checkpoint record the autocast state.
 CHECKPOINT_STATE_READER = (torch.utils.checkpoint, "_get_autocast_kwargs")
 
-# The function through which every backward pass starts.
-BACKWARD_RUNNER = (torch.autograd, "_engine_run_backward")
-
 # The methods through which the engine calls the backward of an autograd.Function.
 CUSTOM_BACKWARD_CALLERS = [
     (torch.autograd.function.BackwardCFunction, name)

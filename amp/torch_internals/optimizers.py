@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from operator import attrgetter
 from types import MethodType
@@ -71,36 +69,6 @@ class QuietHook:
             self._handle.remove()
             self._handle = None
             QuietHook.count -= 1
-
-
-class AroundBackward:
-    """Runs each outermost backward that writes to `.grad` inside a context."""
-
-    def __init__(self, context: Callable[[Any], AbstractContextManager[Any]]) -> None:
-        """`context` is given the tensors that the backward starts from."""
-        self._context = context
-        self._wrapper: Any = None
-
-    def start(self) -> None:
-        if self._wrapper is not None:
-            return
-        run = torch.autograd._engine_run_backward
-
-        @functools.wraps(run)
-        @never_compiled
-        def wrapper(roots: Any, *args: Any, **kwargs: Any) -> Any:
-            writes = kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1
-            with self._context(roots) if writes and self._wrapper is wrapper else nullcontext():
-                return run(roots, *args, **kwargs)
-
-        self._wrapper = wrapper
-        torch.autograd._engine_run_backward = self._wrapper
-
-    def stop(self) -> None:
-        """If another has wrapped ours since, ours stays and does nothing."""
-        if torch.autograd._engine_run_backward is self._wrapper:
-            torch.autograd._engine_run_backward = vars(self._wrapper)["__wrapped__"]
-        self._wrapper = None
 
 
 def has_step_hooks(optimizer: Any) -> bool:

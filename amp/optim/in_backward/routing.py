@@ -11,7 +11,7 @@ from amp.optim.bystanders import known
 from amp.optim.engine import Engine
 from amp.optim.in_backward.last_uses import Graph
 from amp.optim.in_backward.limits import OMIT
-from amp.torch_internals.optimizers import AroundBackward
+from amp.torch_internals.backward import AroundBackward
 
 if TYPE_CHECKING:
     from amp.optim.in_backward.engine import InBackwardEngine

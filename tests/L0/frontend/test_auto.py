@@ -141,11 +141,38 @@ def test_a_copy_adds_up_in_fp32_without_initialize(duplicate):
     assert values(model) == [-301] * 4
 
 
-def test_reset_leaves_autograd_as_it_was():
+SET_UPS = [
+    {"opt_level": "auto"},
+    {"opt_level": "O1"},
+    {"opt_level": "O2", "half_dtype": "bf16", "update_in_backward": True},
+]
+
+
+@pytest.mark.filterwarnings("ignore:Earlier")
+@pytest.mark.parametrize("first", SET_UPS)
+@pytest.mark.parametrize("second", SET_UPS)
+def test_reset_leaves_autograd_as_it_was(first, second):
     before = torch.autograd._engine_run_backward
-    dot()
+    for options in (first, second, first):
+        model = nn.Linear(2, 2)
+        amp.initialize(model, torch.optim.SGD(model.parameters()), verbosity=0, **options)
     amp.reset()
     assert torch.autograd._engine_run_backward is before
+
+
+def test_another_librarys_wrapper_of_backward_stays(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)
+    dot()
+    ours = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = lambda *a, **k: calls.append(ours(*a, **k))
+    amp.reset()
+    model, optimizer = dot()
+    for _ in range(301):
+        model(torch.ones(4)).backward()
+    optimizer.step()
+    assert (values(model), len(calls)) == ([-301] * 4, 301)
+    amp.reset()
 
 
 def accumulating_step(model, optimizer):

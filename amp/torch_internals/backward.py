@@ -1,0 +1,72 @@
+"""Wraps the private function through which every backward pass starts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from amp.torch_internals.optimizers import never_compiled
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class _Runner:
+    """Has all of amp's decorators, so that they can come off in any order."""
+
+    def __init__(self) -> None:
+        self._decorators: list[Decorator] = []  # the innermost first
+        self._bare: Any = None
+        self._decorated: Any = None
+
+    def add(self, decorator: Decorator) -> None:
+        self._decorators.append(decorator)
+        self._install()
+
+    def remove(self, decorator: Decorator) -> None:
+        self._decorators.remove(decorator)
+        self._install()
+
+    def _install(self) -> None:
+        # If another library has wrapped ours since, both stay. So running twice must be harmless.
+        if torch.autograd._engine_run_backward is not self._decorated:
+            self._bare = torch.autograd._engine_run_backward
+        self._decorated = self._bare
+        for decorate in self._decorators:
+            self._decorated = decorate(self._decorated)
+        torch.autograd._engine_run_backward = self._decorated
+
+
+runner = _Runner()
+
+
+class AroundBackward:
+    """Runs each outermost backward that writes to `.grad` inside a context."""
+
+    def __init__(self, context: Callable[[Any], AbstractContextManager[Any]]) -> None:
+        """`context` is given the tensors that the backward starts from."""
+        self._context = context
+        self._wrapper: Any = None  # any earlier one does nothing
+
+    def start(self) -> None:
+        if self._wrapper is None:
+            runner.add(self._decorate)
+
+    def stop(self) -> None:
+        if self._wrapper is not None:
+            runner.remove(self._decorate)
+        self._wrapper = None
+
+    def _decorate(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(run)
+        @never_compiled
+        def wrapper(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            writes = kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1
+            with self._context(roots) if writes and self._wrapper is wrapper else nullcontext():
+                return run(roots, *args, **kwargs)
+
+        self._wrapper = wrapper
+        return wrapper
