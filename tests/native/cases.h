@@ -98,7 +98,7 @@ struct Case {
   double sum_sq = 9, total = 1;
   int32_t found_inf = 0;
   int64_t rounding[2] = {0x123456789abc, 7};
-  Launch launch{{0.01, 0.125, 1, 2, 1, 0.9, 0.99, 1e-3, 1, 1, 0}, &scale, nullptr, &sum_sq,
+  Launch launch{{0.01, 0.125, 1, 2, 1, 0.9, 0.99, 1e-3, 1, 1, 0}, &scale, nullptr, &sum_sq, nullptr,
                 nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr};
 
   // A plain case has finite values and wants sums. The other has any values and rounding noise.

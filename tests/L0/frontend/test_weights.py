@@ -43,7 +43,8 @@ def dtypes(tensors):
 
 def test_importing_amp_imports_no_model_library():
     names = "transformers|diffusers|peft|accelerate|bitsandbytes|torchao"
-    files = list(Path(amp.__file__).parent.rglob("*.py"))
+    files = Path(amp.__file__).parent.rglob("*.py")
+    files = [file for file in files if file.parent.name != "integrations"]  # imported on request
     pattern = re.compile(rf"^(from|import) ({names})\b", re.MULTILINE)
     assert len(files) > 50
     assert [file for file in files if pattern.search(file.read_text(encoding="utf-8"))] == []

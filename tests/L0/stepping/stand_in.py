@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.utils import _pytree as tree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from amp.casting.fp8 import linear
 from amp.kernels import fp8_casts, fp8_memos, prints
 from amp.kernels.apply import Launcher
 from amp.kernels.arena import Slice, as_tensor
@@ -197,8 +196,7 @@ class Gpu:
             patch(fp8_casts, "write", noted(CAST))
             patch(fp8_memos, "_is_captured", lambda x: self.open is not None)
             patch(Launcher, "tries", lambda *_: False)
-            for module in (prints, linear):
-                patch(module, "unseen_by_modes", contextlib.nullcontext)
+            patch(prints, "unseen_by_modes", contextlib.nullcontext)
             for name in ("tolist", "numpy", "__repr__"):
                 patch(Tensor, name, read)
             stack.callback(lambda: self.pool.spoil())

@@ -38,13 +38,13 @@ def train(step, device, steps):
 
 @pytest.mark.parametrize("level", ["O2", "auto"])
 def test_a_replay_casts_the_weights_of_its_own_step(gpu, level, monkeypatch):
-    take = fp8_memos._Memo._take
+    take = fp8_memos._take
 
     def take_outside_captures(*args):
         assert not torch.cuda.is_current_stream_capturing()
         return take(*args)
 
-    monkeypatch.setattr(fp8_memos._Memo, "_take", take_outside_captures)
+    monkeypatch.setattr(fp8_memos, "_take", take_outside_captures)
     results = []
     for graph in (False, True):
         model, optimizer, step = build(gpu.device, level)
