@@ -86,7 +86,7 @@ class OpsOfAmp(TorchDispatchMode):
         while frame and frame.f_globals["__name__"].partition(".")[0] == "torch":
             frame = frame.f_back
         caller = frame.f_globals["__name__"] if frame else ""
-        is_autograds = torch._C._current_graph_task_id() != -1 and caller.endswith("optimizers")
+        is_autograds = caller == "amp.torch_internals.backward"
         if caller.startswith("amp.") and not (caller.startswith("amp.casting") or is_autograds):
             self.ops.append(str(op))
         return op(*args, **(kwargs or {}))
