@@ -133,8 +133,7 @@ def initialize(
     cure = checkpoint.plan_cures(model_list, getattr(_amp_state.early_state, "_metadata", None))
     _warn_ahead(policy, optimizer_list, devices)
     _warn_of_earlier_models(policy, model_list)
-    if policy.is_auto:
-        warn_of_teachers(model_list, optimizer_list, conversion.dtypes)
+    warn_of_teachers(model_list, optimizer_list, conversion.dtypes)
     if isinstance(static := policy.loss_scale, float) and (
         (min_loss_scale is not None and static < scalers[0].floor)
         or (max_loss_scale != DEFAULT_CEILING and static > scalers[0].ceiling)

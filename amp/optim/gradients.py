@@ -161,14 +161,21 @@ class Gradients:
             return False
         grads = table.rows.gradients()[0]
         if not present(grads):
-            if self.was_shown:  # and then dropped, through the model
-                self.forget_verdict()
+            if self.was_shown or self.is_spoiled:
+                self._notice_all_were_dropped()
         elif table.mastered or self.peers is not None or self.phase is Phase.SCALED:
             return bool(present(grads[: table.halves]))
         else:
             self.clip_now()
             self.wide.widen(table.weights[: table.halves])
         return False
+
+    def _notice_all_were_dropped(self) -> None:
+        """Through the model. Peers and masters may still hold sums."""
+        if self.was_shown:
+            self.forget_verdict()
+        if self.peers is None and not present(self.sums.column([])):
+            self.is_spoiled = False
 
     def begin(self, current: Pass) -> None:
         if self.peers is not None:
@@ -204,8 +211,8 @@ class Gradients:
         if current.named or self.peers or len(absent) == len(grads):
             self.sums.widen(grads)
         if len(absent) == len(grads):
-            if self.was_shown:  # and then dropped, through the model
-                self.forget_verdict()
+            if self.was_shown or self.is_spoiled:
+                self._notice_all_were_dropped()
             return
         mastered = self.table.mastered
         if self._widens(current):

@@ -203,6 +203,24 @@ def test_the_step_after_an_interrupt_is_right():
         line += 1
 
 
+@pytest.mark.parametrize("cleared", [False, True])
+def test_a_failed_backward_is_doubted_until_the_model_drops_its_gradients(cleared):
+    model, optimizer = dot()
+    backward(model(torch.ones(4)), optimizer)
+    handle = model.weight.register_post_accumulate_grad_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        backward(model(torch.ones(4)), optimizer)
+    handle.remove()
+    if cleared:
+        model.zero_grad()  # as the Trainer does before it tries a smaller batch
+    backward(model(torch.ones(4)), optimizer)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        optimizer.step()
+    assert ["block raised" in str(warning.message) for warning in seen] == [True] * (not cleared)
+    assert values(model) == [-1 if cleared else -3] * 4
+
+
 def test_fp16_trains_through_scale_loss_and_warns_without():
     model, optimizer = dot(half_dtype="fp16", loss_scale=amp.DynamicScale(init_scale=1024))
     backward(model(torch.ones(4)) * 2**-26, optimizer)
@@ -271,15 +289,16 @@ def test_a_weight_that_one_forward_uses_often(how):
 
 
 @pytest.mark.parametrize("frozen", [True, False])
-def test_a_teacher_that_would_stall_is_reported(frozen):
+@pytest.mark.parametrize("level", ["auto", "O2"])
+def test_a_teacher_that_would_stall_is_reported(level, frozen):
     student = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     teacher = copy.deepcopy(student).requires_grad_(not frozen)
     both = nn.ModuleDict({"student": student, "teacher": teacher})
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         with pytest.raises(UserWarning, match="teacher is an untrained copy"):
-            start(both, torch.optim.SGD(student.parameters()), "auto")
-        start(both, torch.optim.SGD(student.parameters()), "auto", keep_fp32=[teacher])
+            start(both, torch.optim.SGD(student.parameters()), level)
+        start(both, torch.optim.SGD(student.parameters()), level, keep_fp32=[teacher])
 
 
 def test_a_row_of_frequencies_stays_fp32():
