@@ -36,6 +36,8 @@ def pytest_ignore_collect(collection_path):
         needs.add("sklearn")
     if "tests.L1.architectures" in text:
         needs |= {"diffusers", "transformers"}
+    if re.search(r"^from tests.stored import frameworks", text, re.MULTILINE):
+        needs |= {"accelerate", "lightning"}
     optional = {"hypothesis", "numpy", "sklearn", "transformers"}
     optional |= {"bitsandbytes", "diffusers", "peft", "safetensors", "torchao"}
     optional |= {"accelerate", "datasets", "lightning", "pytorch_lightning", "trl"}

@@ -54,7 +54,8 @@ def latest_models() -> list[nn.Module]:
 
 def plan_cures(models: Sequence[nn.Module], metadata: Any) -> Callable[[], None]:
     """Check the modules that a state has in fp32. Returns the function that moves them there."""
-    if not metadata:  # it was lost, or never there
+    # JSON loses it. A model may have given way to an unpickled one, which has its own cures.
+    if not (metadata and models):
         return lambda: None
     names = metadata.get("fp32") or [[]] * len(models)
     try:

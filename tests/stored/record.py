@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import amp
 from tests.L1.distributed.pool import Pool
-from tests.stored import runs
+from tests.stored import frameworks, runs
 
 
 def in_one_process(folder):
@@ -31,6 +31,12 @@ def in_one_process(folder):
         torch.save({**files, "later": run.state()}, folder / f"{name}.pt")
 
 
+def under_frameworks(folder):
+    for name in filterfalse(runs.folder_of, frameworks.RUNS):
+        amp.reset()
+        torch.save(frameworks.RUNS[name](folder / name, resumes=False), folder / f"{name}.pt")
+
+
 def on_two_ranks(folder, name):
     warnings.simplefilter("ignore")
     run = runs.TWO_RANKS[name]()
@@ -47,6 +53,7 @@ if __name__ == "__main__":
     target = Path(sys.argv[1])
     target.mkdir()
     in_one_process(target)
+    under_frameworks(target)
     pool = Pool(2)
     for key in filterfalse(runs.folder_of, runs.TWO_RANKS):
         errors = pool.run("tests.stored.record", "on_two_ranks", {"folder": target, "name": key})

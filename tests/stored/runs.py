@@ -48,6 +48,30 @@ class Wide(nn.Module):
         return ((hidden * hidden).sum() + (self.second.float() * x).sum()) / 16
 
 
+class Product(nn.Module):
+    """With one token, and scales that are powers of two, its gradient is exact in fp8."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16, bias=False)
+        self.layer.weight.data = torch.arange(256.0).reshape(16, 16) / 251 - 0.4
+
+    def forward(self, x):
+        token = torch.cat([x[:15], x.new_full([1], 7 / 8)])
+        return (self.layer(token).float() * torch.arange(1, 17) * 7 / 128).sum()
+
+
+class Loud(nn.Module):
+    """Its forward overflows in fp16."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.arange(20.0) / 8)
+
+    def forward(self, x):
+        return (self.weight * x * 2**8 * 2**8 / 2**8 / 2**8).float().square().sum() / 16
+
+
 class SignDescent(torch.optim.Optimizer):
     """An optimizer without a kernel."""
 
@@ -63,6 +87,10 @@ class SignDescent(torch.optim.Optimizer):
                 param.sub_(mean.sign() * group["lr"])
 
 
+def batch(number):
+    return (torch.arange(20.0) * (number + 1) % 7 - 3) / 4
+
+
 @dataclass
 class Run:
     model: nn.Module
@@ -70,15 +98,22 @@ class Run:
     door: str  # what runs its backward: "amp", "optimizer" or "loss"
     options: dict = field(default_factory=dict)
     passes: int = 2
+    cures: bool = False  # only before the checkpoint, which then has to bring the cure along
 
     def train(self, steps, rank=0):
-        for step in steps:
-            self.optimizer.zero_grad()
-            for part in range(self.passes):
-                x = (torch.arange(20.0) * (step + part + rank + 1) % 7 - 3) / 4
-                overflows = step in OVERFLOWS and self.door != "loss"
-                self.backward(self.model(x.to(**self.options)) * (torch.inf if overflows else 1))
-            self.optimizer.step()
+        step = self.step
+        if self.cures and steps is BEFORE:
+            step = amp.train_step(self.model, self.optimizer, False, "cure")(step)
+        for number in steps:
+            step(number, rank)
+
+    def step(self, number, rank):
+        self.optimizer.zero_grad()
+        for part in range(self.passes):
+            x = batch(number + part + rank).to(**self.options)
+            overflows = number in OVERFLOWS and self.door != "loss"
+            self.backward(self.model(x) * (torch.inf if overflows else 1))
+        self.optimizer.step()
 
     def backward(self, loss):
         if self.door == "amp":
@@ -119,6 +154,12 @@ def wide(level, make=adamw, **settings):
     options = {"opt_level": level, "max_grad_norm": 0.5, "verbosity": 0, **BF16, **settings}
     passes = 1 if settings.get("update_in_backward") else 2
     return Run(*amp.initialize(model, make(model.parameters()), **options), "amp", passes=passes)
+
+
+def around(build, cures=False, **settings):
+    model = nn.Sequential(build())
+    options = {"opt_level": "O2", "loss_scale": amp.DynamicScale(64), "verbosity": 0, **settings}
+    return Run(*amp.initialize(model, sgd(model.parameters()), **options), "amp", cures=cures)
 
 
 def naive():
@@ -174,6 +215,8 @@ ONE_PROCESS = {
     "O3-8bit-in-backward": partial(
         wide, "O3", stochastic_rounding=True, optimizer_state="8bit", update_in_backward=True
     ),
+    "O2-fp8": lambda: around(Product, fp8=amp.Fp8(nn.Linear, emulate=True)),
+    "O2-cured": partial(around, Loud, cures=True),
 }
 TWO_RANKS = {f"zero-{level}": partial(zero, level) for level in (1, 2, 3)}
 TWO_RANKS["zero-2-8bit"] = partial(zero, 2, Wide, optimizer_state="8bit")
