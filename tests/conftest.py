@@ -84,3 +84,7 @@ def _fresh_amp():
     torch.manual_seed(0)
     yield
     amp.reset()
+    left_on = list(filter(torch.is_autocast_enabled, ("cpu", "cuda")))
+    for device in left_on:  # or later tests would get the blame
+        torch.set_autocast_enabled(device, False)
+    assert not left_on

@@ -303,7 +303,10 @@ def drop_abandoned_scopes() -> None:
         if scope.blocks is None:
             _unwind(depth)
         elif _autocast_blocks() < scope.blocks or _was_undone(scope):
-            del scopes[depth:]  # A block around the call has ended, and put back older flags.
+            # A block around the call has ended, and put back older flags, but only its device's.
+            others = {device: False for device, was_on in scope.flags.items() if not was_on}
+            _switch(others, {device: scope.dtypes[device] for device in others}, None)
+            del scopes[depth:]
         elif _autocast_blocks() == scope.blocks:
             _unwind(depth)
         else:

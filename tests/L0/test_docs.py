@@ -1,5 +1,6 @@
+import ast
 import copy
-import importlib
+import importlib.util
 import re
 from pathlib import Path
 
@@ -53,4 +54,7 @@ def test_the_public_names_are_those_that_the_reference_lists():
     rows = re.findall(r"^\| `([\w.]+)` \| (.*) \|$", text, re.MULTILINE)
     assert len(rows) >= 4
     for module, names in rows:
-        assert re.findall(r"`(\w+)`", names) == list(importlib.import_module(module).__all__)
+        # From the source, since an integration cannot be imported without its framework.
+        source = Path(importlib.util.find_spec(module).origin).read_text(encoding="utf-8")
+        public = re.search(r"^__all__ = (\[.*?\])", source, re.MULTILINE | re.DOTALL)[1]
+        assert re.findall(r"`(\w+)`", names) == ast.literal_eval(public)

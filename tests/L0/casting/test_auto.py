@@ -299,7 +299,9 @@ def test_the_next_call_after_an_interrupt_puts_the_flags_back():
 
 @pytest.mark.parametrize("later", ["plain", "in a block", "in a block without casts"])
 @pytest.mark.parametrize("first", ["plain", "in a block"])
-def test_an_interrupt_beside_an_autocast_block_leaves_no_flag_on(first, later):
+def test_an_interrupt_beside_an_autocast_block_leaves_no_flag_on(first, later, monkeypatch):
+    monkeypatch.setattr("amp.casting.flags._BUILT_IN_DEVICES", ("cpu", "cuda"))  # a CUDA build's
+
     def run(net, x):
         if net.training:
             raise KeyboardInterrupt
@@ -310,12 +312,12 @@ def test_an_interrupt_beside_an_autocast_block_leaves_no_flag_on(first, later):
         return (model if how == "plain" else block(model))(torch.ones(2))
 
     outer = nn.Sequential(Net(run))
-    model, before = start(outer, None, "auto", half_dtype=torch.float16), flags()
+    model, before = start(outer, None, "auto", half_dtype=torch.float16), (flags(), flags("cuda"))
     with pytest.raises(KeyboardInterrupt):
         call(first)
     model.eval()
     assert call(later) == call("plain") == (torch.float32, torch.float32)
-    assert flags() == before
+    assert (flags(), flags("cuda")) == before
 
 
 def test_a_gradient_that_the_model_takes_itself_stays_fp32(auto):
