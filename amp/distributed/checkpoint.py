@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -162,6 +163,9 @@ def save(
         "rounding": None if rounding is None else rounding.tolist(),
         **entries,
     }
+    if run.engine is not None and run.engine.shares is not None:
+        shares = run.engine.shares.squares.tolist()  # new parameters have none yet
+        manifest["shares"] = dict(zip(chain(*run.members), shares, strict=False))
     if pieces:
         manifest |= {"version": CODED_VERSION, "pieces": pieces}
     packed = run.together(lambda: _pack(manifest))
@@ -241,10 +245,14 @@ def load(
         states[weight] |= {k: part(v, weight) for k, v in found if isinstance(v, coded.Coded)}
 
     state.update(weights, **manifest["objects"])
+    if run.engine is not None:
+        run.engine.give_masters(states)
     module.load_state_dict(state)
     load_states(optimizer, manifest["param_groups"], states)
     if run.engine is not None:
         run.engine.resume_rounding(manifest["rounding"])
+        if run.engine.shares is not None and (shares := manifest.get("shares")):
+            run.engine.shares.load([shares.get(name, 0) for name in chain(*run.members)])
     load_scalers()
     return manifest["extra"]
 

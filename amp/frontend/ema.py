@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import starmap
 from typing import Any
@@ -17,6 +17,7 @@ from amp.distributed.zero import zero_model_in
 from amp.kernels import rows, table
 from amp.kernels.apply import Launcher
 from amp.kernels.formats import HALF_DTYPES
+from amp.kernels.packed import is_packed
 from amp.optim.masters import laid_out_like, master_of
 from amp.optim.model_hooks import AdoptWrites
 from amp.scaling.interludes import interlude
@@ -114,16 +115,28 @@ class EMA:
                     f"The state has no tensor {name!r} of shape {list(average.shape)}. Pass the "
                     "state_dict() of an average of the same model; nothing was loaded."
                 )
+        self._follow(also=set(self._averaged_though_frozen(state_dict)))
         with torch.no_grad():
             for name, average in self._averages.items():
                 saved = state_dict[name]
                 average.copy_(part(saved, average) if is_sharded(average) else whole(saved))
 
+    def _averaged_though_frozen(self, state_dict: Mapping[str, Any]) -> Iterator[str]:
+        """A script may load first, and only then unfreeze what the saved run was training."""
+        for name, weight in self.model.named_parameters():
+            saved = state_dict.get(name)
+            if name in self._averages or not isinstance(saved, Tensor) or is_packed(weight):
+                continue
+            if saved.shape == weight.shape and saved.dtype not in HALF_DTYPES:
+                saved = part(saved, weight) if is_sharded(weight) else whole(saved)
+                if not torch.equal(saved, _exact(weight).to(saved.device, saved.dtype)):
+                    yield name
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_plan": None}
 
     @torch.inference_mode(False)
-    def _follow(self) -> dict[str, Tensor]:
+    def _follow(self, also: Container[str] = ()) -> dict[str, Tensor]:
         """The tensors that are averaged. Starts the averages of new ones, and moves the others."""
         found: dict[int, tuple[str, Tensor]] = {}
         buffers = set(map(id, self.model.buffers()))
@@ -131,6 +144,7 @@ class EMA:
             if not isinstance(tensor, Tensor):
                 continue
             moves = tensor.requires_grad or id(tensor) in buffers or name in self._averages
+            moves |= name in also
             if moves and (tensor.is_floating_point() or tensor.is_complex()) and _is_dense(tensor):
                 found.setdefault(id(tensor), (name, tensor))
         live, earlier, averages = dict(found.values()), self._averages, {}

@@ -98,16 +98,24 @@ def _has_torch_layout(saved: Mapping[str, Any]) -> bool:
     return "state" in saved and "param_groups" in saved
 
 
-def load(optimizer: Any, saved: Any, load_own: Callable[[Any], Any]) -> Any:
+def load(
+    optimizer: Any,
+    saved: Any,
+    load_own: Callable[[Any], Any],
+    give_masters: Callable[[list[Tensor]], list[Master]] = lambda weights: [],
+) -> Any:
     """Check all of `saved`, let the optimizer load its part, and then load the masters."""
     if not isinstance(saved, Mapping):
         return load_own(saved)
     own, values = split_masters(saved)
-    pairs = _checked_masters(optimizer, values)
+    by_param = _checked_masters(optimizer, values)
     result = load_own(own)
-    for master, value in pairs:
+    new = set(give_masters(list(by_param)))
+    for param, value in by_param.items():
+        if (master := master_of(param)) is None:
+            continue
         value = value.to(master.weight.device, torch.float32)
-        if master.weight_was_written:  # the model was loaded or edited first
+        if master.weight_was_written or master in new:  # the model was loaded or edited first
             held = master.weight.detach()
             value = with_low_bits(master.value(), value, held, [held.dtype])
         master.assign(value)
@@ -120,9 +128,9 @@ def with_low_bits(now: Tensor, saved: Tensor, held: Tensor, dtypes: Sequence[Any
     return torch.where(agrees, saved, now)
 
 
-def _checked_masters(optimizer: Any, values: Mapping[Any, Tensor]) -> list[tuple[Master, Tensor]]:
+def _checked_masters(optimizer: Any, values: Mapping[Any, Tensor]) -> dict[Tensor, Tensor]:
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    found = []
+    found = {}
     for key, value in values.items():
         if not 0 <= int(key) < len(params):
             raise ValueError(
@@ -130,8 +138,7 @@ def _checked_masters(optimizer: Any, values: Mapping[Any, Tensor]) -> list[tuple
                 f"{len(params)} parameters. Build it as it was when the checkpoint was saved."
             )
         check_shape("master", key, value, params[int(key)])
-        if (master := master_of(params[int(key)])) is not None:
-            found.append((master, value))
+        found[params[int(key)]] = value
     return found
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -26,7 +26,7 @@ from amp.optim.edits import is_as_read, mark_read
 from amp.optim.fused import rule_for
 from amp.optim.gradients import BUSY, SPENT, Gradients, Pass, Peers, Phase
 from amp.optim.master_gradients import is_odd
-from amp.optim.masters import Master, MasterKind
+from amp.optim.masters import Master, MasterKind, ensure_master
 from amp.optim.model_hooks import attach_hooks
 from amp.optim.rules import STOCK_RULES, Batch
 from amp.optim.table import ParamTable, adopt
@@ -36,6 +36,7 @@ from amp.scaling.ledger import Ledger, StepRecord
 from amp.scaling.statistics import StatisticsGuard
 from amp.torch_internals.distributed import in_process_group
 from amp.torch_internals.optimizers import has_step_hooks
+from amp.torch_internals.tensors import is_sharded
 
 # What the other packages may use of the modules behind the engine.
 __all__ = ["Pass", "Peers", "is_as_read", "is_odd", "known", "mark_read", "rule_for"]
@@ -83,6 +84,7 @@ class Engine(ApexNames):
     gradients_kind = Gradients
     # Sees `last` between the verdict and the update, and may raise to call the step off.
     referee: Callable[[Engine], None] | None = None
+    shares: Any = None  # of `max_grad_norm`, for an update inside the backward
 
     def __init__(
         self,
@@ -558,12 +560,24 @@ class Engine(ApexNames):
             checkpoint.add_rounding(own, self.rounding_state())
         return own
 
+    def give_masters(self, weights: Iterable[Tensor]) -> list[Master]:
+        """To those that are frozen now, but had been trained when a checkpoint was saved."""
+        if (kind := self.options.masters) is None:
+            return []
+        bare = (w for w in weights if not (masters.master_of(w) or is_sharded(w)))
+        with torch.inference_mode(False):
+            new = [ensure_master(w, kind) for w in bare if masters.can_have_master(w, w.dtype)]
+        self._held.update(dict.fromkeys(new))
+        for model in self.models if new else ():
+            attach_hooks(model)
+        return new
+
     def load_state_dict(self, saved: Any, load_own: Callable[[Any], Any]) -> Any:
         """Check all of `saved`, let the optimizer load its part, and then load the masters."""
         self.refresh()
         optimizer, per_tensor = self.optimizer, self.rule.per_tensor if self.rule else ()
         load = partial(checkpoint.load_state, optimizer, load_own, self.state_format, per_tensor)
-        result = checkpoint.load(optimizer, saved, load)
+        result = checkpoint.load(optimizer, saved, load, self.give_masters)
         self.resume_rounding(checkpoint.take_rounding(self.optimizer))
         return result
 

@@ -60,16 +60,21 @@ class Master:
     weight_agreed: int
     grad_seen: int | None
 
-    def __init__(self, weight: Tensor, exact: Tensor, compact: bool = False) -> None:
-        """Takes over `exact`, the fp32 value, if it is laid out like the weight."""
+    def __init__(self, weight: Tensor, exact: Tensor | None, compact: bool = False) -> None:
+        """Takes over `exact`, the fp32 value, if it is laid out like the weight.
+
+        With none, the weight is not written: a backward may be waiting to read it.
+        """
         if compact:
-            self.__setstate__((weight, weight, torch.empty_like(weight, dtype=torch.int16)))
+            self.__setstate__((weight, weight, torch.zeros_like(weight, dtype=torch.int16)))
         else:
+            value = weight.detach().float() if exact is None else exact
             # Through .data, or it could share a version counter with the weight it came from.
-            param = nn.Parameter(laid_out_like(weight, exact).data)
+            param = nn.Parameter(laid_out_like(weight, value).data)
             vars(param).update(vars(weight))  # tags that optimizers look for
             self.__setstate__((weight, param, weight))
-        self.assign(exact)
+        if exact is not None:
+            self.assign(exact)
 
     def __getstate__(self) -> tuple[Tensor, Tensor, Tensor]:
         if not self.compact:
@@ -360,9 +365,12 @@ def weight_of(param: Tensor) -> Tensor:
     return param if master is None else master.weight
 
 
+def can_have_master(weight: Tensor, dtype: torch.dtype) -> bool:
+    return dtype in HALF_DTYPES and not (weight.is_inference() or is_packed(weight))
+
+
 def needs_master(weight: Tensor, dtype: torch.dtype) -> bool:
-    trains_in_half = dtype in HALF_DTYPES and weight.requires_grad and not weight.is_inference()
-    return trains_in_half and not is_packed(weight)
+    return weight.requires_grad and can_have_master(weight, dtype)
 
 
 def ensure_master(weight: Tensor, kind: MasterKind, exact: Tensor | None = None) -> Master:
@@ -372,6 +380,6 @@ def ensure_master(weight: Tensor, kind: MasterKind, exact: Tensor | None = None)
         if exact is not None:
             master.assign(exact)
         return master
-    if exact is None:
-        exact = weight.detach().float() if master is None else master.value().clone()
+    if exact is None and master is not None:
+        exact = master.value().clone()
     return Master(weight, exact, compact)

@@ -141,7 +141,8 @@ class InBackwardEngine(Engine):
         warnings.warn(
             f"The backward used {', '.join(names[:5])} again after its update, so some gradients "
             "of this step come from the new value or are lost. From now on such a weight is "
-            "updated last. A detached use in a recomputed block does this.",
+            "updated last. A recomputed block does this if it detaches a weight, or if it is "
+            "reentrant and uses one more often than in earlier steps.",
             stacklevel=2,
         )
 
@@ -233,7 +234,7 @@ class InBackwardEngine(Engine):
 
     def load_state_dict(self, saved: Any, load_own: Callable[[Any], Any]) -> Any:
         result = super().load_state_dict(saved, load_own)
-        self.shares = Shares()
+        self.shares.load(())
         self._take_shares()
         if self._was_cut_short:
             self._settings = None
@@ -243,7 +244,7 @@ class InBackwardEngine(Engine):
     def _take_shares(self) -> None:
         groups = getattr(self.optimizer, "param_groups", None)
         if groups and (saved := groups[0].pop(_SHARES, None)):
-            self.shares = Shares(saved)
+            self.shares.load(saved)
 
 
 _CUT_SHORT = (

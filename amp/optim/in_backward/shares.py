@@ -14,7 +14,10 @@ from amp.kernels.formats import sum_dtype
 class Shares:
     """One for each parameter of an optimizer, squared, so that they add up to 1."""
 
-    def __init__(self, saved: Sequence[float] = ()) -> None:
+    def __init__(self) -> None:
+        self.load(())
+
+    def load(self, saved: Sequence[float]) -> None:
         self.squares = torch.tensor(saved, dtype=torch.float64, device="cpu")
         self._has_one = [share > 0 for share in saved]
 
