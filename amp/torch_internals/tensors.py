@@ -29,6 +29,14 @@ UNWATCHED: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 # How many tensors share a storage, asked by the handle of a storage that the caller keeps alive.
 storage_handle: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 storage_users: Callable[[int], int] = torch._C._storage_Use_Count
+# The same for all Python objects of one tensor.
+tensor_handle: Callable[[Tensor], int] = attrgetter("_cdata")
+
+
+def tensors_sharing(tensor: Tensor) -> int:
+    """How many have its memory, itself among them."""
+    storage = tensor.untyped_storage()
+    return storage_users(storage_handle(storage)) - 1
 
 
 def within(context: Any, function: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> _R:

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from amp.kernels.apply import present
 from amp.optim.bystanders import nodes_behind
-from amp.torch_internals.tensors import ignoring_subclasses, saved_by
+from amp.torch_internals.tensors import (
+    base_of,
+    ignoring_subclasses,
+    saved_by,
+    tensor_handle,
+    tensors_sharing,
+)
 
 
 class Graph(NamedTuple):
@@ -50,6 +58,7 @@ class LastUses:
             return set()
         known = self._seen if graph.blocks else self._seen | graph.leaves.keys()
         twice = self._hidden & graph.leaves.keys() if graph.blocks else set()
+        twice |= _in_several_blocks(graph) if graph.blocks > 1 else set()
         return known - twice - self.late - _aliased(self._weights, graph)
 
     def learn(self, graph: Graph, arrivals: Counter[int]) -> None:
@@ -62,20 +71,37 @@ class LastUses:
             self.late.update(weight for weight, count in arrivals.items() if count > 1)
 
 
+def _in_several_blocks(graph: Graph) -> set[int]:
+    """As far as the blocks show what they run: a module, or a method of one."""
+    uses = Counter[int]()
+    for node in graph.nodes:
+        runs = getattr(node, "run_function", None)
+        while isinstance(runs, partial):
+            runs = runs.func
+        if isinstance(module := getattr(runs, "__self__", runs), nn.Module):
+            uses.update(map(id, module.parameters()))
+    return {key for key, count in uses.items() if count > 1}
+
+
 @ignoring_subclasses
 def _aliased(weights: list[Tensor], graph: Graph) -> set[int]:
-    """Those whose memory the graph reads by another name. Autograd waits for no such use."""
+    """Those whose memory the backward may read by another name. Autograd waits for no such use."""
     homes = dict(zip(map(id, weights), map(_memory, weights), strict=True))
-    memories = set(homes.values()) - {0}
+    names: dict[int, set[int]] = {memory: set() for memory in homes.values() if memory}
     read = {_memory(leaf) for key, leaf in graph.leaves.items() if key not in homes}
     starts = Counter(map(Tensor.data_ptr, weights))
     read.update(homes[id(weight)] for weight in weights if starts[weight.data_ptr()] > 1)
     for node in graph.nodes:
         for kept in chain(saved_by(node), getattr(node, "__dict__", {}).values()):
-            if isinstance(kept, Tensor) and not kept.requires_grad:
-                memory = _memory(kept)
-                if memory in memories and memory not in _fed_by(node):
+            if isinstance(kept, Tensor) and (memory := _memory(kept)) in names:
+                names[memory].update(map(tensor_handle, present([kept, base_of(kept)])))
+                if not kept.requires_grad and memory not in _fed_by(node):
                     read.add(memory)
+    in_memory = [(weight, homes[id(weight)]) for weight in weights if homes[id(weight)]]
+    for weight, memory in in_memory:
+        names[memory].add(tensor_handle(weight))
+    # A closure or a hook may hide one from the graph, but torch still counts it.
+    read.update(memory for w, memory in in_memory if tensors_sharing(w) > len(names[memory]))
     return {key for key, memory in homes.items() if memory in read}
 
 

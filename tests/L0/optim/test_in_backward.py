@@ -6,6 +6,7 @@ import functools
 import gc
 import math
 import pickle
+import tempfile
 import threading
 import warnings
 import weakref
@@ -139,6 +140,14 @@ def test_a_recurrence_may_grow_between_steps():
     assert_same_as_ordinary(lambda: Blocks(reentrant=True), longer, "O0", steps=6)
 
 
+def test_as_many_blocks_as_before_may_come_to_share_a_weight():
+    def siamese(model, step):
+        model.order = (0, 1, 2) if step < 2 else (2, 0, 2)
+        return model(step)
+
+    assert_same_as_ordinary(lambda: Blocks(reentrant=True), siamese, "O0")
+
+
 class _Product(torch.autograd.Function):
     """It saves a detached view of its weight."""
 
@@ -199,6 +208,26 @@ def test_a_weight_that_the_graph_holds_detached_is_updated_last(detach, first_st
             return block(x @ self.other)
 
     assert_same_as_ordinary(Detached, call, "O0")
+
+
+HIDING_PLACES = {
+    "closure": lambda x, w: checkpoint(lambda x: x @ w, x, use_reentrant=False),
+    "reentrant closure": lambda x, w: checkpoint(lambda x: x @ w, x, use_reentrant=True),
+    "argument": lambda x, w: checkpoint(torch.matmul, x, w, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("place", [*HIDING_PLACES, "hook"])
+def test_so_is_one_whose_alias_the_graph_hides(place):
+    class Hiding(Blocks):
+        def run(self, block, x):
+            alias = self.blocks[2][0].weight.detach()
+            if place != "hook":
+                return block(HIDING_PLACES[place](x, alias))
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: [t], lambda box: box[0]):
+                return block(x @ alias)
+
+    assert_same_as_ordinary(Hiding, call, "O0")
 
 
 def test_two_weights_on_one_memory_get_the_gradients_of_its_old_value():
@@ -385,7 +414,15 @@ def _pickled(model, optimizer, recipe):
     return pickle.loads(pickle.dumps((model, optimizer)))
 
 
-@pytest.mark.parametrize("again", [_loaded, _pickled])
+def _through_shards(model, optimizer, recipe):
+    twin = prepared(recipe=recipe, max_grad_norm=0.05)
+    with tempfile.TemporaryDirectory() as folder:
+        amp.save_sharded(folder, model, optimizer)
+        amp.load_sharded(folder, *twin)
+    return twin
+
+
+@pytest.mark.parametrize("again", [_loaded, _pickled, _through_shards])
 @pytest.mark.parametrize("recipe", ["auto", "O2", "stochastic"])
 def test_it_resumes_bit_for_bit_with_its_shares(recipe, again):
     model, optimizer = prepared(recipe=recipe, max_grad_norm=0.05)
