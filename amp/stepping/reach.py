@@ -30,6 +30,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from amp.frontend.ema import EMA
 from amp.optim.engine import engine_of
 from amp.stepping import nests, randomness
+from amp.torch_internals.stepping import UNSAVED_BUFFERS
 
 _LIBRARIES = tuple(
     os.path.join(folder, "")
@@ -71,6 +72,7 @@ class Reach:
         self.generators: list[Any] = []
         self.iterators: list[str] = []
         self.too_large: list[str] = []
+        self.scheduler_methods: list[str] = []  # bound already, so a capture cannot replace them
         self.names = set(_UNNAMED)
         self._seen: dict[Any, Any] = {}
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
@@ -120,6 +122,7 @@ class Reach:
             else:
                 (self._table if isinstance(value, dict) else self._items)(name, value, depth, whole)
         elif isinstance(value, MethodType | BuiltinMethodType | MethodWrapperType):
+            self.scheduler_methods += [name] * isinstance(value.__self__, LRScheduler)
             self._visit(name, function := getattr(value, "__func__", None), depth + 1, whole)
             self._visit("self", value.__self__, depth + 1, whole or self._is_hidden(function))
         elif isinstance(value, partial):
@@ -167,8 +170,8 @@ class Reach:
             self._visit(name if is_inner else f"{name}.{key}", item, depth, whole)
 
     def _items(self, name: str, items: Any, depth: int, whole: bool) -> None:
-        # Each module has a set, which no forward reads, and a slot costs every replay some Python.
-        if not (isinstance(items, tuple) or (whole and isinstance(items, set))):
+        # Each module has this set, which no forward reads, and a slot costs a replay some Python.
+        if not (isinstance(items, tuple) or name.endswith(UNSAVED_BUFFERS)):
             write = partial(items.__setitem__, slice(None)) if isinstance(items, list) else None
             self._slot(items, None, Slot(name, partial(tuple, items), write))
         for index, item in enumerate(tuple(items)):

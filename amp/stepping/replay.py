@@ -127,9 +127,11 @@ class Replayer:
             return "torch.compile has CUDA graphs too, and frees memory that others use"
         for optimizer, engine in zip(self.optimizers, self.engines, strict=True):
             name, table = type(optimizer).__name__, engine.table
-            fuses = optimizer is engine.optimizer and engine.fuses and not table.has_duplicates
+            fuses = engine.fuses and not table.has_duplicates
             if engine.peers is not None:
                 return "its model is inside a distributed wrapper"
+            if optimizer is not engine.optimizer:
+                return f"{name} wraps the optimizer, and a replay would not run its Python"
             if not (fuses and all(map(engine.rule.supports, optimizer.param_groups))):
                 return f"this {name} steps through its own code, and not through amp's kernels"
             if engine.options.update_in_backward:
@@ -178,6 +180,9 @@ class Replayer:
         if reach.iterators:
             name = reach.iterators[0]
             plan.refusal = f"it draws from `{name}`. Pass the batch as an argument", None
+        elif reach.scheduler_methods:
+            name = reach.scheduler_methods[0]
+            plan.refusal = f"`{name}` is a scheduler's method. Write `scheduler.step()`", None
         elif reach.too_large:
             name = reach.too_large[0]
             plan.refusal = f"`{name}` is too large to watch for changes. Make it a tensor", None

@@ -21,6 +21,7 @@ _hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 weights_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"  # an attribute of every module
 
 # Hooks that run around every module.
 GLOBAL_MODULE_HOOKS = (

@@ -225,6 +225,13 @@ def test_an_optimizer_without_a_kernel(gpu):
     assert (len(said), gpu.captures) == (1, 0)
 
 
+def test_a_wrapper_around_the_optimizer(gpu):
+    run = Run(gpu.device)
+    wrapper = SimpleNamespace(optimizer=run.optimizer, param_groups=run.optimizer.param_groups)
+    with pytest.raises(RuntimeError, match="SimpleNamespace wraps the optimizer"):
+        amp.train_step(run.model, wrapper, graph=True)(run.step)(*run.batch(0))
+
+
 def test_updates_in_the_backward_run_eagerly_and_are_not_repeated(gpu):
     program = partial(five_steps, Run.step)
     settings = {"update_in_backward": True, "half_dtype": "bf16"}

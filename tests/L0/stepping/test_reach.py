@@ -74,6 +74,7 @@ OTHER = """
     other = torch.optim.SGD([w := torch.ones([], device=run.device)], 0.1)
     w.grad = w / 2
 """
+BOUND_SCHEDULER = "advance = torch.optim.lr_scheduler.StepLR(run.optimizer, 3).step"
 PLACES = {
     "getattr": ("getattr(c, 'w', 1)", "c = types.SimpleNamespace(w=1)", "c.w = 2"),
     "a new attribute": ("getattr(c, 'w', 1)", "c = types.SimpleNamespace()", "c.w = 2"),
@@ -83,6 +84,7 @@ PLACES = {
     "a long list": ("ws[0]", "ws = [1] * 1000", "ws[0] = 2"),
     "a deque": ("ws[0]", "ws = collections.deque([1], 1)", "ws.append(2)"),
     "a set": ("1 + len(ws)", "ws = set()", "ws.add(2)"),
+    "a module's set": ("1 + len(layer.off)", LAYER + "    layer.off = set()", "layer.off.add(2)"),
     "an array": ("float(ws[0])", "ws = numpy.ones(3)", "ws[0] = 2"),
     "slots": ("c.w", "class C: __slots__ = 'w',\nc = C(); c.w = 1", "c.w = 2"),
     "a library's mapping": ("c['w']", "c = collections.UserDict(w=1)", "c['w'] = 2"),
@@ -100,12 +102,14 @@ def test_a_change_takes_a_new_capture(gpu, place):
     assert (gpu.captures, gpu.replays) == (2, 2)
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 @pytest.mark.parametrize(
     ("read", "setup", "reason"),
     [
         ("warm.advance()", "", "`warm.calls` in Python"),
         ("draw()", "import random; draw = random.Random(0).random", "Python or NumPy"),
         ("ws[0]", "ws = [1] * 5000", "`ws` is too large"),
+        ("advance() or 1", BOUND_SCHEDULER, "`advance` is a scheduler's method"),
     ],
 )
 def test_what_cannot_be_followed_runs_eagerly(gpu, read, setup, reason):
