@@ -135,6 +135,7 @@ def plan_conversion(
     in_fp8 = planning.plan(models, fp8, kept, half is not None)
     if in_fp8.least_tokens:
         new_hooks += [(model, layers.DropInput()) for model in models]
+        new_hooks += [(layer, layers.RefuseClones()) for layer in in_fp8.least_tokens]
     return Conversion(dtypes, buffer_dtypes, modules, new_hooks, in_fp8)
 
 

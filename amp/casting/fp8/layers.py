@@ -41,6 +41,8 @@ class Forward:
 
     def __call__(self, input: Tensor) -> Tensor:
         module: Any = self.module()
+        if type(module).forward is not nn.Linear.forward:  # its class has been changed since
+            return type(module).forward(module, input)
         weight, bias, width = module.weight, module.bias, self.shape[1]
         # What has the wrong width gets torch's error.
         is_large = input.numel() >= self.least_tokens * width and input.size(-1) == width
@@ -64,10 +66,7 @@ class Forward:
         if (compiles or device != self._native_on) and not self._runs_on(device, compiles):
             return False
         if device != weight.device:
-            raise RuntimeError(
-                f"An fp8 layer on {weight.device} got an input on {device}. If that is the work of "
-                "nn.DataParallel, use DistributedDataParallel."
-            )
+            return False  # so that it gets torch's error
         if weight.shape != self.shape:
             return devices.stays_in_half("a weight has changed its shape; call initialize again")
         is_traced = _is_exporting() if compiles else watched and not internals.has_values(x)
@@ -119,6 +118,22 @@ def _half_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
     if (half := auto.half_for(x)) is not None or auto.is_inside():
         return half
     return weight.dtype if weight.dtype in HALF_DTYPES else None
+
+
+class RefuseClones(hooks.Hooks):
+    """On a layer. A shallow copy shares its `Forward`, which would take the original's weights."""
+
+    def attach(self, module: nn.Module) -> None:
+        module.register_forward_pre_hook(self.look)
+
+    def look(self, module: nn.Module, args: Args) -> None:
+        forward = module.__dict__.get("forward")
+        if isinstance(forward, Forward) and forward.module() is not module:
+            raise RuntimeError(
+                "This is a shallow copy of an fp8 layer, and would use the original's weights. Use "
+                "copy.deepcopy or torch.func.functional_call, and DistributedDataParallel in the "
+                "place of nn.DataParallel."
+            )
 
 
 class DropInput(hooks.Hooks):

@@ -272,6 +272,18 @@ def test_a_copy_trains_by_itself(device, level, duplicate, casts):
     assert casts.alive() == []
 
 
+def test_a_shallow_copy_is_refused_and_a_new_class_is_followed():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    layer, x = start(Gated()).left, torch.randn(5, 32).bfloat16()
+    with pytest.raises(RuntimeError, match="shallow copy"):
+        copy.copy(layer)(x)
+    layer.__class__ = Doubled
+    assert_identical(layer(x), 2 * nn.functional.linear(x, layer.weight, layer.bias))
+
+
 def test_a_model_dies_with_its_last_reference(casts):
     model, x = start(Gated(), None, "O1"), torch.randn(5, 32)
     gradients(model, x), gradients(model, x)
