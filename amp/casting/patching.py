@@ -88,6 +88,18 @@ def ensure_repairs(half_dtype: torch.dtype, device_types: Iterable[str]) -> None
         _add_cpu_repairs()
 
 
+def ensure_wrappers(
+    half_dtype: torch.dtype = torch.float16,
+    auto: bool = False,
+    widen: bool | Literal["auto"] = "auto",
+) -> None:
+    """For a half model that is being unpickled, and so has no device yet."""
+    if not settings.installed:
+        activate(half_dtype=half_dtype, use_lists=False, auto=auto, widen=widen, device_types=())
+    elif auto and not settings.has_lists:
+        _install(dataclasses.replace(settings, auto=True, half_dtype=half_dtype))
+
+
 def notice_device(model: nn.Module) -> None:
     """For a model that came to the CPU some other way than by `to`, such as from a file."""
     weight = next(model.parameters(), None)

@@ -1,5 +1,6 @@
 """Apex's front door over the engine."""
 
+from amp.frontend import unpickling  # noqa: F401
 from amp.frontend.checkpoint import load_state_dict, state_dict
 from amp.frontend.clipping import clip_grad_norm_
 from amp.frontend.ema import EMA

@@ -21,7 +21,7 @@ from amp.kernels.formats import HALF_DTYPES
 from amp.optim import in_backward, plain_backward
 from amp.optim.engine import known, rule_for
 from amp.optim.fused import check_state_format
-from amp.optim.masters import exact_value, weight_of
+from amp.optim.masters import weight_of
 from amp.optim.model_hooks import attach_hooks, keeping_masters
 from amp.optim.prepared import behind_proxies, check_preparable, prepare
 from amp.policy import DESCRIPTIONS, Policy, PolicyError, checked_flag, defaults, resolve
@@ -156,7 +156,7 @@ def initialize(
             ddp.follow(wrapper, optimizer_list)
     ddp.watch.start()
     late_optimizers.watch.start()
-    _switch_casts(policy, devices, verbosity)
+    switch_casts(policy, devices, verbosity)
 
     _amp_state.opt_properties, _amp_state.loss_scalers = policy, scalers
     _amp_state.early_state, _amp_state.verbosity = None, verbosity
@@ -347,12 +347,11 @@ def _prepare(optimizer: Any, policy: Policy, models: list[nn.Module], verbosity:
     engine.enlist()
 
 
-def _switch_casts(policy: Policy, devices: set[torch.device], verbosity: int) -> None:
+def switch_casts(policy: Policy, devices: set[torch.device], verbosity: int) -> None:
     _amp_state.handle = Handle() if policy.patch_torch_functions else None
     if not policy.computes_in_half:
         casting.stop_lists()
         return
-    casting.auto.exact_value = exact_value
     casting.activate(
         half_dtype=policy.half_dtype,
         use_lists=policy.patch_torch_functions,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,8 @@ class Known:
     named_models: Any = field(default_factory=weakref.WeakValueDictionary)
     # Parameters that a scaled backward has reached, and that nothing unscales.
     unclaimed: Any = field(default_factory=weakref.WeakValueDictionary)
+    # The front end's. It is given the policy of each model that is copied or unpickled.
+    welcome: Callable[[Any], None] = lambda policy: None
 
     def forget(self) -> None:
         self.engines.clear()
@@ -82,7 +84,10 @@ class Membership:
 
 
 def _rejoin(model: nn.Module | None, policy: Any) -> Membership | None:
-    return None if model is None else known.add_model(model, policy)
+    if model is None:
+        return None
+    known.welcome(policy)
+    return known.add_model(model, policy)
 
 
 def others_within_reach(named: Sequence[Engine], loss: Tensor | None) -> list[Gradients]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from collections.abc import Iterable
 from functools import partial
 from itertools import count
 from operator import attrgetter
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from amp.kernels.prints import differ, fingerprints
 from amp.scaling import readback
-from amp.torch_internals.tensors import storage_handle, storage_users, version_of
+from amp.torch_internals.tensors import tensors_sharing, version_of
 
 # By the id of a tensor: its latest copy, while that lives, and that one's key.
 _latest: dict[int, tuple[weakref.ref[Tensor], str]] = {}
@@ -57,7 +58,7 @@ class Copies:
         key = next(self._keys)
         if not (self._warned or copy.is_meta or copy.is_inference()) and type(copy) is Tensor:
             alias, before = copy.detach(), fingerprints([copy])[0]
-            self.watched[key] = _Watched(alias, version_of(copy), before, _users(alias))
+            self.watched[key] = _Watched(alias, version_of(copy), before, tensors_sharing(alias))
             weakref.finalize(copy, self._dropped, key).atexit = False
             readback.at_each_step(self, True)
         return key
@@ -67,6 +68,13 @@ class Copies:
         held = {key: entry for key in keys if (entry := self.watched.get(key))}
         self._check_versions(list(held.values()))
         return list(held)
+
+    def release(self, keys: list[int], loaded: Iterable[Any]) -> None:
+        """Stop watching those of these copies that are being `loaded`: their writes arrive."""
+        addresses = {value.data_ptr() for value in loaded if type(value) is Tensor}
+        for key in keys:
+            if (entry := self.watched.get(key)) and entry.alias.data_ptr() in addresses:
+                del self.watched[key]
 
     def deliver(self, wait: bool = False) -> None:
         readback.at_each_step(self, bool(self.watched) and not self._warned)
@@ -78,8 +86,9 @@ class Copies:
         self._report(list(map(version_of, map(_alias, held))) != list(map(_version, held)))
 
     def _dropped(self, key: int) -> None:
-        entry = self.watched.pop(key)
-        if _users(entry.alias) > entry.users and not self._warned:
+        if (entry := self.watched.pop(key, None)) is None:
+            return
+        if tensors_sharing(entry.alias) > entry.users and not self._warned:
             self._escaped.append(entry)
         else:
             self._compare(entry)
@@ -102,8 +111,3 @@ class Copies:
 
 
 _alias, _version = attrgetter("alias"), attrgetter("version")
-
-
-def _users(tensor: Tensor) -> int:
-    storage = tensor.untyped_storage()
-    return storage_users(storage_handle(storage))

@@ -15,6 +15,7 @@ from amp.kernels.formats import HALF_DTYPES
 from amp.kernels.packed import is_packed
 from amp.kernels.rows import Rows, rows_of
 from amp.optim import pretrained
+from amp.optim.bystanders import known
 from amp.optim.copies import Copies, put_once
 from amp.optim.masters import (
     Master,
@@ -48,6 +49,8 @@ class Fp32State:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         follow_save_pretrained()
+        if self.narrowed is None:  # so old that the model has no policy to tell of
+            known.welcome(None)
 
     def widens(self, name: str, tensor: Tensor) -> bool:
         """Whether `state_dict` gives fp32 for this tensor of the module."""
@@ -76,6 +79,9 @@ class Fp32State:
     def before_load(
         self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
     ) -> None:
+        if self.copies is not None and self._given:
+            loaded = (state.get(prefix + name) for name, _ in own_tensors(module))
+            self.copies.release(self._given, loaded)
         if metadata.get("assign_to_params_buffers"):
             return
         for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):

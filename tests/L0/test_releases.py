@@ -39,6 +39,13 @@ def test_whole_pickles(name, saved_again):
     runs.assert_same(run.state(), files["later"])
 
 
+def test_a_pickle_of_the_first_release_brings_the_repairs_too():
+    torch.load(io.BytesIO(bytes(stored("O3")["pickle"].tolist())), weights_only=False)
+    table = torch.nn.Embedding(2, 2, dtype=torch.bfloat16)
+    table(torch.zeros(4096, dtype=torch.long)).sum().backward()
+    assert table.weight.grad[0].tolist() == [4096] * 2
+
+
 def test_a_sharded_checkpoint_of_one_process():
     name = "O3-stochastic"
     torch.manual_seed(1)  # the seed of the rounding has to come from the checkpoint

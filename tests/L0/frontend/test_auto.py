@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import amp
+from amp.casting.settings import settings as casting_settings
 from amp.policy import resolve
 from tests.rig import Dot, assert_identical, backward, everything, interrupted, start
 
@@ -299,6 +300,36 @@ def test_a_teacher_that_would_stall_is_reported(level, frozen):
         with pytest.raises(UserWarning, match="teacher is an untrained copy"):
             start(both, torch.optim.SGD(student.parameters()), level)
         start(both, torch.optim.SGD(student.parameters()), level, keep_fp32=[teacher])
+
+
+def test_so_is_one_that_comes_in_a_later_call():
+    student = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    teacher = copy.deepcopy(student).requires_grad_(False)
+    start(student, torch.optim.SGD(student.parameters()), "auto")
+    with pytest.warns(UserWarning, match="Sequential is an untrained copy"):
+        start(teacher, None, "auto")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_state_dict_may_be_filled_in_place_and_loaded():
+    model, optimizer = dot()
+    state = model.state_dict()
+    state["weight"].fill_(3)  # as torch.distributed.checkpoint does
+    model.load_state_dict(state)
+    del state
+    model(torch.ones(4)).backward()
+    optimizer.step()
+    assert values(model) == [2] * 4
+
+
+@pytest.mark.parametrize("level", ["auto", "O2", "O3"])
+def test_a_pickle_brings_the_repairs_to_a_new_process(level):
+    saved = pickle.dumps(start(nn.Embedding(2, 2), None, level, half_dtype="bf16"))
+    amp.reset()
+    model = pickle.loads(saved)
+    model(torch.zeros(4096, dtype=torch.long)).sum().backward()
+    assert model.weight.grad[0].tolist() == [4096] * 2  # torch's own sum stops at 256
+    assert casting_settings.auto is (level == "auto")
 
 
 def test_a_row_of_frequencies_stays_fp32():
