@@ -24,7 +24,11 @@ class StateError(RuntimeError, ValueError):
 
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
     """The state of every loss scaler, as plain numbers, and the modules that were cured."""
-    metadata = metadata_of(_amp_state.loss_scalers)
+    return state_for(latest_models(), destination)
+
+
+def state_for(models: Sequence[nn.Module], destination: dict[str, Any] | None = None) -> Any:
+    metadata = metadata_of(_amp_state.loss_scalers, models)
     if destination is None:
         destination = OrderedDict()
         # Beside the entries, as torch does it, so that Apex's readers find only scalers.
@@ -33,16 +37,16 @@ def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
         warnings.warn(
             "A `destination` has no place for the modules that on_overflow='cure' has moved to "
             "fp32, so a resumed run must find them again. Save what amp.state_dict() returns.",
-            stacklevel=2,
+            stacklevel=3,
         )
     for index, scaler in enumerate(_amp_state.loss_scalers):
         destination[f"loss_scaler{index}"] = scaler.state_dict()
     return destination
 
 
-def metadata_of(scalers: Sequence[LossScaler]) -> dict[str, Any]:
+def metadata_of(scalers: Sequence[LossScaler], models: Sequence[nn.Module]) -> dict[str, Any]:
     metadata = {"version": VERSION, "unscaled": [scaler.is_unit for scaler in scalers]}
-    names = list(map(cured.names_in, latest_models()))
+    names = list(map(cured.names_in, models))
     return {**metadata, "fp32": names} if any(names) else metadata
 
 
@@ -75,12 +79,16 @@ def load_state_dict(state_dict: Mapping[str, Any]) -> None:
 
     Before `initialize` the state is checked and kept for it.
     """
+    load_for(latest_models(), state_dict)
+
+
+def load_for(models: Sequence[nn.Module], state_dict: Mapping[str, Any]) -> None:
     policy = _amp_state.opt_properties
     if policy is None:
         _entries(state_dict)
         _amp_state.early_state = copy.deepcopy(state_dict)
     elif policy.enabled:
-        cure = plan_cures(latest_models(), getattr(state_dict, "_metadata", None))
+        cure = plan_cures(models, getattr(state_dict, "_metadata", None))
         load_into(_amp_state.loss_scalers, state_dict)
         cure()
 

@@ -30,7 +30,8 @@ def save_sharded(
     """
     optimizer, scalers = _unwrapped(optimizer)
     states = [scaler.state_dict() for scaler in scalers]
-    marks = {key: value for key, value in metadata_of(scalers).items() if key != "version"}
+    marks = metadata_of(scalers, latest_models())
+    del marks["version"]
     entries = {"scalers": states, **marks, "extra": extra}
     checkpoint.save(directory, _bare(model), optimizer, entries)
 

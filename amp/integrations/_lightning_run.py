@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 import amp
-from amp import casting
 from amp.casting.hooks import CastOutputs
 from amp.integrations import _run
 from amp.integrations._lightning_packages import is_a
@@ -57,8 +56,7 @@ class Run(_run.Run):
         self._waiting_state, self._is_live = self.state_dict(), False
         self.retire_optimizers()
         self._models.clear()
-        if self.policy is not None and self.policy.patch_torch_functions:
-            casting.stop_lists()
+        self.switch_lists(False)
 
     def take_state(self, optimizer: Any) -> None:
         """Go on from the state that a checkpoint of Fabric's has left in the optimizer."""

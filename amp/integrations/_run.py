@@ -11,7 +11,10 @@ from weakref import WeakValueDictionary
 from torch import Tensor, nn
 
 import amp
+from amp import casting
 from amp.distributed.fsdp import ShardPeers
+from amp.frontend import checkpoint
+from amp.frontend.setup import switch_casts
 from amp.optim.engine import Engine, engine_of
 from amp.optim.masters import weight_of
 from amp.policy import Policy
@@ -61,7 +64,7 @@ class Run:
         **defaults: Any,
     ) -> None:
         """For models that are on their device. Unless `afresh`, the scale and the counts go on."""
-        state = {} if afresh and self._is_live else self.state_dict()
+        state, was_live = {} if afresh and self._is_live else self.state_dict(), self._is_live
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "max_grad_norm has no effect here: no optimizer")
             if self._is_live:
@@ -71,7 +74,9 @@ class Run:
         self._models.update({id(model): model for model in models})
         if not state:
             self.steps = self.skips = 0
-        elif state != self.state_dict():
+        elif was_live:  # the earlier models keep their cures
+            checkpoint.load_into(amp._amp_state.loss_scalers, state["amp"])
+        else:
             self.load_state_dict(state)
 
     def add_optimizer(self, optimizer: Any) -> None:
@@ -82,6 +87,16 @@ class Run:
             models = trained_by(optimizer, self.models) or self.models
             amp.prepare_optimizer(optimizer, _Beside(models, optimizer))
         self._optimizers[id(optimizer)] = optimizer
+
+    def switch_lists(self, on: bool) -> None:
+        """O1's casts are the process's, so they would reach whatever runs after this."""
+        if self.policy is None or not self.policy.patch_torch_functions:
+            return
+        if not on:
+            casting.stop_lists()
+        elif not casting.lists_active():
+            devices = {weight.device for model in self.models for weight in model.parameters()}
+            switch_casts(self.policy, devices, amp._amp_state.verbosity)
 
     def has_optimizer(self, optimizer: Any) -> bool:
         return id(optimizer) in self._optimizers
@@ -98,7 +113,7 @@ class Run:
         if not self._is_live:
             return self._waiting_state
         counts = {"steps": self.steps, "skipped_steps": int(self.skips)}
-        return {"version": STATE_VERSION, "amp": amp.state_dict(), **counts}
+        return {"version": STATE_VERSION, "amp": checkpoint.state_for(self.models), **counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state and state.get("version") != STATE_VERSION:
@@ -109,7 +124,7 @@ class Run:
         if not self._is_live:
             self._waiting_state = dict(state)
         elif state:
-            amp.load_state_dict(state["amp"])
+            checkpoint.load_for(self.models, state["amp"])
             self.steps, self.skips = state["steps"], state["skipped_steps"]
 
     def metrics(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from amp import frontend
-from amp.casting import disable_casts
+from amp.casting import disable_casts, lists_active
 from amp.integrations._packages import require
 from amp.integrations._run import Run, trained_by
 from amp.kernels.formats import HALF_DTYPES
@@ -56,6 +56,12 @@ class Accelerator(accelerate.Accelerator):
         if amp is not None:
             given = inspect.signature(accelerate.Accelerator).bind(*args, **kwargs)
             limits.check_arguments(given.arguments)
+        elif lists_active():
+            warnings.warn(
+                "This run has amp=None, but an earlier one has left O1's casts on. They would make "
+                "it compute in half with no loss scale. Call amp.reset() first.",
+                stacklevel=2,
+            )
         super().__init__(*args, **kwargs)
         if amp is not None:
             limits.check_state(self, amp)

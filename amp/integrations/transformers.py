@@ -36,7 +36,7 @@ class TrainerMixin(_Base):
     """
 
     def __init__(self, *args: Any, amp: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
-        self._amp_options = amp
+        self._amp_options, self._amp_is_running = amp, False
         # Ahead of a subclass, which may adapt the model and tokenize a whole data set.
         for given in (*args, *kwargs.values()) if amp is not None else ():
             if isinstance(given, transformers.TrainingArguments):
@@ -65,9 +65,28 @@ class TrainerMixin(_Base):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super().train(*args, **kwargs)
+            with self._running():
+                return super().train(*args, **kwargs)
         finally:  # another Trainer may have the model next
             self.accelerator._amp_run.retire_optimizers()
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._running():
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._running():
+            return super().predict(*args, **kwargs)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        is_nested, self._amp_is_running = self._amp_is_running, True
+        try:
+            self.accelerator._amp_run.switch_lists(True)
+            yield
+        finally:
+            self._amp_is_running = is_nested
+            self.accelerator._amp_run.switch_lists(is_nested)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         for engine in self.accelerator._amp_run.engines:

@@ -480,3 +480,34 @@ def test_mistakes_are_named():
     assert model.weight.dtype == torch.float32
     with pytest.raises(RuntimeError, match=r"accelerator\.prepare\(model, optimizer\)"):
         accelerator.backward(output(model))
+
+
+def test_a_run_without_amp_hears_of_casts_that_are_still_on():
+    Run("O1-fp16")
+    with pytest.warns(UserWarning, match="left O1's casts on"):
+        Accelerator(cpu=hf.is_on_cpu())
+
+
+@pytest.mark.parametrize("second_comes_first", [False, True])
+def test_a_cure_resumes_beside_a_model_from_another_prepare(second_comes_first, tmp_path):
+    def build():
+        hf.start_afresh()
+        accelerator, model = Accelerator(cpu=True, amp=options("O2-fp16")), mlp()
+        nn.init.constant_(model[0].weight, 2**14)
+        return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+
+    def step():
+        optimizer.zero_grad()
+        accelerator.backward(model(torch.ones(1, 8)).mean())
+        optimizer.step()
+
+    accelerator, model, optimizer = build()
+    calls = [amp.train_step(model, optimizer, False, "cure")(step)]
+    calls.insert(not second_comes_first, functools.partial(accelerator.prepare, nn.Linear(1, 1)))
+    for call in calls:
+        call()
+    accelerator.save_state(tmp_path)
+    accelerator, model, optimizer = build()
+    accelerator.prepare(nn.Linear(1, 1))
+    accelerator.load_state(tmp_path)
+    assert model[0](torch.ones(1, 8).half()).isfinite().all()
