@@ -2,10 +2,31 @@
 
 from __future__ import annotations
 
+import gc
 from collections import deque
 from typing import Any
+from weakref import WeakSet
 
-from amp.optim.engine import engine_of
+from torch.optim.lr_scheduler import LRScheduler
+
+from amp.optim.engine import Engine, engine_of
+
+_searched: WeakSet[Engine] = WeakSet()
+
+
+def hold_all_of(engine: Engine) -> None:
+    """Fabric never sees most schedulers, and an optimizer has only the mark that they leave."""
+    if engine in _searched or "initial_lr" not in engine.optimizer.param_groups[0]:
+        return
+    _searched.add(engine)
+    for each in gc.get_objects():
+        # Not isinstance, which would wake lazy modules and proxies.
+        if issubclass(type(each), LRScheduler) and _engine_behind(each) is engine:
+            hold_on_skips(each)
+
+
+def _engine_behind(scheduler: Any) -> Engine | None:
+    return engine_of(getattr(scheduler, "optimizer", None))
 
 
 def hold_on_skips(scheduler: Any) -> None:
@@ -13,7 +34,7 @@ def hold_on_skips(scheduler: Any) -> None:
 
     So one that steps once an epoch is never held, and never waits for the device.
     """
-    kind, engine = type(scheduler), engine_of(getattr(scheduler, "optimizer", None))
+    kind, engine = type(scheduler), _engine_behind(scheduler)
     if engine is None or hasattr(kind, "_amp_holds"):
         return
     records: deque[Any] = deque(maxlen=2)

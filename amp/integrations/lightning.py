@@ -17,6 +17,7 @@ from amp.integrations import _lightning_trainer as trainer
 from amp.integrations._lightning_limits import check_strategy
 from amp.integrations._lightning_packages import PRECISIONS, package_of
 from amp.integrations._lightning_run import Run
+from amp.integrations._lightning_schedulers import hold_all_of
 from amp.optim.engine import engine_of
 
 __all__ = ["AmpPrecision"]
@@ -147,6 +148,8 @@ class AmpPrecision(*PRECISIONS):  # type: ignore[misc]
         if self._stage is not None:
             self._stage.before_step()
             closure = partial(self._wrap_closure, model, optimizer, closure)
+        elif (engine := engine_of(optimizer)) is not None:
+            hold_all_of(engine)
         result = self._run.step(optimizer, closure, is_users, kwargs)
         if engine_of(optimizer) is not None:
             if self._stage is not None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.optim.lr_scheduler import ExponentialLR
+from torch.optim.lr_scheduler import ExponentialLR, LinearLR, SequentialLR
 
 import amp
 from tests.L1.integrations import lightning_rig as rig
@@ -66,6 +66,30 @@ def test_a_skip_holds_a_scheduler_only_if_it_is_per_step(period, advances):
     assert scheduler.state_dict().keys() == keys
     twin = pickle.loads(pickle.dumps(scheduler))
     assert (type(twin), twin.last_epoch) == (ExponentialLR, advances)
+
+
+@pytest.mark.parametrize("built", ["before setup", "after setup", "after a step"])
+def test_a_skip_holds_schedulers_that_fabric_was_not_given(built):
+    def schedule(optimizer):
+        parts = [LinearLR(optimizer, 0.1, total_iters=2), ExponentialLR(optimizer, 0.5)]
+        return SequentialLR(optimizer, parts, [2])
+
+    fabric, model = L.Fabric(accelerator="cpu", plugins=plugin("O2", "fp16")), network()
+    optimizer, plain = rig.sgd(model.parameters()), rig.sgd(network().parameters())
+    scheduler = schedule(optimizer) if built == "before setup" else None
+    model, optimizer = fabric.setup(model, optimizer)
+    if built == "after a step":
+        fabric_loop(fabric, model, optimizer, batches(1))
+    scheduler, expected = scheduler or schedule(optimizer), schedule(plain)
+    bad = [0, 2, 3, 6]
+    for index, batch in enumerate(batches(8, bad=bad)):
+        fabric_loop(fabric, model, optimizer, [batch])
+        scheduler.step()
+        if index not in bad:
+            plain.step()
+            expected.step()
+        assert optimizer.param_groups[0]["lr"] == plain.param_groups[0]["lr"]
+    assert type(expected) is SequentialLR
 
 
 def test_an_overflow_that_nothing_skips_is_still_an_error():
