@@ -15,7 +15,7 @@ from amp.casting.fp8.planning import Fp8
 from amp.diagnostics.overflow import OverflowReporter
 from amp.distributed import ddp
 from amp.distributed.fsdp import Sharding
-from amp.frontend import checkpoint, late_optimizers
+from amp.frontend import checkpoint, early_clips, late_optimizers
 from amp.frontend.teachers import warn_of_teachers
 from amp.kernels.formats import HALF_DTYPES
 from amp.optim import in_backward, plain_backward
@@ -211,6 +211,7 @@ def reset() -> None:
     """Undo every patch of torch, and forget all global state and registered functions."""
     casting.reset()
     ddp.watch.stop()
+    early_clips.watch.stop()
     late_optimizers.watch.stop()
     in_backward.watch.stop()
     plain_backward.watch.stop()

@@ -164,6 +164,10 @@ class MixedPrecisionOptimizer(ScaledOptimizer):
         return getattr(method, "__func__", None) not in _USUAL_DIVISORS
 
     @property
+    def _scales(self) -> bool:
+        return self._has_own_divisor or super()._scales
+
+    @property
     def _loss_scaler(self) -> LossScaler:
         scaler = None if self._has_own_divisor else self._scaler
         return self._no_scale if scaler is None else scaler.loss_scaler

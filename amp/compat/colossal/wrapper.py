@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from amp import casting
 from amp.compat.colossal.layout import Layout, LayoutPeers
 from amp.diagnostics.overflow import OverflowReporter
-from amp.frontend import late_optimizers
+from amp.frontend import early_clips, late_optimizers
 from amp.optim.backward import ScaledBackward
 from amp.optim.engine import Engine, StepOptions, rule_for
 from amp.optim.prepared import check_preparable, prepare
@@ -82,12 +82,16 @@ class ScaledOptimizer(OptimizerWrapper):
         options = StepOptions(max_grad_norm=max_norm, materialize_master_grads=materialize)
         reporter = OverflowReporter(verbose)
         prepare(optim, options, models, casting.disable_casts, reporter).drop_gradients()
-        self._engine.before_use = WeakMethod(self._before_use)
-        late_optimizers.watch.start()
+        self._listen()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._listen()
+
+    def _listen(self) -> None:
         self._engine.before_use = WeakMethod(self._before_use)
+        early_clips.look_after(self)
+        late_optimizers.watch.start()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """An overflow goes with its gradients: only `step` judges, and moves the scale."""
@@ -116,6 +120,16 @@ class ScaledOptimizer(OptimizerWrapper):
     def _before_use(self) -> None:
         """Someone wants true gradients ahead of the step."""
         self._claim()
+
+    @property
+    def _scales(self) -> bool:
+        return not self._loss_scaler.is_unit
+
+    def _has_scaled(self, grads: Sequence[Tensor]) -> bool:
+        engine = self._engine
+        if not self._scales or (engine.awaits_step and not engine.is_scaled):
+            return False
+        return not set(map(id, grads)).isdisjoint(id(w.grad) for w in engine.table.weights)
 
     def _claim(self) -> Engine:
         """The first call after a step fixes the scale that the next one divides by."""

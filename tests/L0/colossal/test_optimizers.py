@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import amp
 from amp.compat.colossal import (
@@ -339,3 +340,33 @@ def test_a_monitor_watches_without_changing_the_step(wrap):
         optimizer.step()
     assert model.weight.item() == 0.75
     assert 128 in monitor.scalars().values()
+
+
+@both
+@pytest.mark.parametrize("clip", [clip_grad_norm_, clip_grad_value_])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_torchs_clips_warn_while_the_gradients_are_scaled(wrap, clip, by_hand):
+    model, other = one_weight(), one_weight()
+    optimizer = wrap(model)
+    optimizer.backward(loss_of(model))
+    loss_of(other).backward()
+    clip(other.parameters(), 0.5)
+    clip(amp.master_params(optimizer), 0.5)
+    optimizer.step()
+    assert masters(optimizer)[0].item() == pytest.approx(1 - 0.25 * 0.5)
+    if by_hand:
+        loss_of(model, 128).backward()
+    else:
+        optimizer.backward(loss_of(model))
+    with pytest.warns(UserWarning, match="stay multiplied by the loss scale"):
+        clip(model.parameters(), 0.5)
+    clip(model.parameters(), 0.5)  # once is enough
+
+
+def test_torchs_clip_is_right_and_quiet_with_no_scale():
+    model = one_weight().bfloat16()
+    optimizer = MixedPrecisionOptimizer(SGD(model.parameters()), precision="bf16")
+    optimizer.backward(loss_of(model))
+    clip_grad_value_(model.parameters(), 0.5)
+    optimizer.step()
+    assert masters(optimizer)[0].item() == 1 - 0.25 * 0.5
