@@ -193,6 +193,9 @@ class Reach:
             is_value = type(found) is MemberDescriptorType or not hasattr(type(found), "__get__")
             if isinstance(found, FunctionType):
                 self._visit(key, found, depth, False)
+                if key == "forward" or not self._is_hidden(found):
+                    read = partial(_method_of, kind, key)
+                    self._slot(kind, key, Slot(f"{kind.__name__}.{key}", read))
             elif is_value and key not in own and not key.startswith("__"):
                 read = partial(getattr, owner, key, _ABSENT)
                 self._slot(owner, key, Slot(f"{name}.{key}", read))
@@ -244,6 +247,11 @@ def _own(value: Any) -> Any:
 
 def _count_among(names: set[str], table: dict[str, Any]) -> int:
     return len(names & table.keys())
+
+
+def _method_of(kind: type, name: str) -> Any:
+    found = getattr(kind, name, None)
+    return getattr(found, "__func__", found)  # a class method is bound anew each time
 
 
 def _function_of(member: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain, compress
+from itertools import chain, compress, filterfalse
 from operator import attrgetter, is_, itemgetter, ne
 from typing import Any
 
@@ -35,6 +35,7 @@ class Surroundings:
         self._adopters = _hooks(reach, AdoptWrites)
         self._names, self._tables = _columns([*reach.tables, *_shared_tables()])
         self._copy_tables()
+        self._modules, self._kinds = reach.modules, list(map(type, reach.modules))
 
         named = [pair for pair in reach.tensors.values() if _has_address(pair[1])]
         self._tensor_names, self.tensors = _columns(named)
@@ -49,7 +50,9 @@ class Surroundings:
         self._copies, self._ids = list(map(dict, self._tables)), self._current_ids()
 
     def _current_ids(self) -> list[int]:
-        return list(map(id, chain.from_iterable(map(dict.values, self._tables))))
+        filled = list(filter(None, self._tables))  # most of a module's are empty
+        contents = chain(filled, *filled, *map(dict.values, filled))
+        return list(map(id, contents))
 
     def _gradient_hooks(self) -> list[Any]:
         return internals.gradient_hooks(list(compress(self.tensors, self._trained)))
@@ -70,10 +73,14 @@ class Surroundings:
                     is_same = key in table and key in copy and _same(table[key], copy[key])
                     if not (is_same or _is_monitors(key)):
                         return f"a hook of `{name}`" if type(key) is int else f"`{name}.{key}`"
+                if not _same(_order(table), _order(copy)):
+                    return f"the order of `{name}`"
             self._copy_tables()  # equal values in other objects
         for slot, value in zip(self._slots, self._values, strict=True):
             if not _same(slot.read(), value):
                 return f"`{slot.name}`"
+        if list(map(type, self._modules)) != self._kinds:
+            return "the class of a module"
         if (trained := list(map(_trains, self.tensors))) != self._trained:
             name = next(compress(self._tensor_names, map(ne, trained, self._trained)))
             return f"`{name}.requires_grad`"
@@ -83,7 +90,7 @@ class Surroundings:
     def put_back(self) -> None:
         """After a call that was cut short."""
         for table, copy in zip(self._tables, self._copies, strict=True):
-            if list(map(id, table.values())) != list(map(id, copy.values())):
+            if list(map(id, chain(*table.items()))) != list(map(id, chain(*copy.items()))):
                 table.clear()
                 table.update(copy)
         for slot, value in zip(self._slots, self._values, strict=True):
@@ -149,6 +156,10 @@ def _same(now: Any, before: Any) -> bool:
         is_alike = all(map(is_, now, before)) or all(map(_same, now, before))
         return len(now) == len(before) and is_alike
     return type(now) is type(before) and isinstance(now, nests.PLAIN) and now == before
+
+
+def _order(table: dict[Any, Any]) -> tuple[Any, ...]:
+    return tuple(filterfalse(_is_monitors, table))
 
 
 def _is_monitors(key: Any) -> bool:

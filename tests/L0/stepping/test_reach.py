@@ -91,6 +91,11 @@ PLACES = {
     "a library's object": ("warm.factor()", "", "warm.rate = 2"),
     "a module's class": ("layer()", LAYER, "Layer.factors['a'] = 2"),
     "a module's helper": ("layer()", LAYER, "settings.loss.weight = 2"),
+    "a key": ("1 + ('b' in ws)", "ws = {'a': 1}", "ws['b'] = ws.pop('a')"),
+    "an order": ("next(iter(ws))", "ws = {1: None, 2: None}", "ws[1] = ws.pop(1)"),
+    "a patched method": ("layer()", LAYER, "Layer.helper = classmethod(lambda cls: 2)"),
+    "another class": ("layer()", LAYER + "    class Two(Layer): factors = {'a': 2}",
+        "layer.__class__ = Two"),
     "far down": ("f9()", "f0 = lambda: w\nw = 1\n"
         + "\n".join(f"f{i + 1} = lambda: f{i}()" for i in range(9)), "w = 2"),
 }  # fmt: skip
