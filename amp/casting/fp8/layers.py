@@ -20,6 +20,8 @@ from amp.kernels.extensions import PLAIN_TYPES
 from amp.torch_internals import casting as internals
 from amp.torch_internals.fp8 import GATHERS_WEIGHTS, is_watched
 
+STOCK_FORWARD = nn.Linear.forward
+
 
 class Forward:
     """It does not keep its module alive, and a copy of the module gets one of its own."""
@@ -39,10 +41,13 @@ class Forward:
         self._native_on: torch.device | None = None  # where the last call found our kernels
         _living.add(self)
 
-    def __call__(self, input: Tensor) -> Tensor:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
-        if type(module).forward is not nn.Linear.forward:  # its class has been changed since
-            return type(module).forward(module, input)
+        if type(module).forward is not STOCK_FORWARD:  # its class has been changed or patched since
+            return type(module).forward(module, *args, **kwargs)
+        return self._run(module, *args, **kwargs)
+
+    def _run(self, module: Any, input: Tensor) -> Tensor:
         weight, bias, width = module.weight, module.bias, self.shape[1]
         # What has the wrong width gets torch's error.
         is_large = input.numel() >= self.least_tokens * width and input.size(-1) == width

@@ -131,7 +131,7 @@ def _obstacle(layer: nn.Linear, kept: Container[nn.Module], uncalled: Container[
         return "kept in fp32"
     if is_quantized(layer):
         return "quantized"
-    if type(layer).forward is not nn.Linear.forward or not is_stock:
+    if type(layer).forward is not layers.STOCK_FORWARD or not is_stock:
         return "has a forward of its own"
     if layer in uncalled:
         return "nn.MultiheadAttention does not call it"

@@ -6,6 +6,7 @@ import gc
 import io
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -274,14 +275,16 @@ def test_a_copy_trains_by_itself(device, level, duplicate, casts):
 
 def test_a_shallow_copy_is_refused_and_a_new_class_is_followed():
     class Doubled(nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
+        def forward(self, x, times=2):
+            return times * super().forward(x)
 
     layer, x = start(Gated()).left, torch.randn(5, 32).bfloat16()
     with pytest.raises(RuntimeError, match="shallow copy"):
         copy.copy(layer)(x)
+    with mock.patch.object(nn.Linear, "forward", lambda self, x: x):
+        assert layer(x) is x
     layer.__class__ = Doubled
-    assert_identical(layer(x), 2 * nn.functional.linear(x, layer.weight, layer.bias))
+    assert_identical(layer(x, times=4), 4 * nn.functional.linear(x, layer.weight, layer.bias))
 
 
 def test_a_model_dies_with_its_last_reference(casts):
