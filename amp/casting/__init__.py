@@ -32,6 +32,7 @@ from amp.casting.patching import (
     register_promote_function,
     registered_functions,
     reset,
+    restore,
     stop_lists,
 )
 
@@ -56,5 +57,6 @@ __all__ = [
     "register_promote_function",
     "registered_functions",
     "reset",
+    "restore",
     "stop_lists",
 ]

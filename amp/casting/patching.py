@@ -67,7 +67,7 @@ def activate(
         Settings(
             installed=True,
             list_devices=devices,
-            auto=not devices and (auto or settings.auto),
+            had_auto=auto or settings.had_auto,
             half_dtype=half_dtype,
             widened=tuple(widened),
             widen_small=widen is True,
@@ -96,8 +96,9 @@ def ensure_wrappers(
     """For a half model that is being unpickled, and so has no device yet."""
     if not settings.installed:
         activate(half_dtype=half_dtype, use_lists=False, auto=auto, widen=widen, device_types=())
-    elif auto and not settings.has_lists:
-        _install(dataclasses.replace(settings, auto=True, half_dtype=half_dtype))
+    elif auto and not settings.had_auto:
+        half_dtype = settings.half_dtype if lists_active() else half_dtype
+        _install(dataclasses.replace(settings, had_auto=True, half_dtype=half_dtype))
 
 
 def notice_device(model: nn.Module) -> None:
@@ -123,6 +124,17 @@ def stop_lists() -> None:
     """End O1, but keep repairing and widening for the models that are already half."""
     if lists_active():
         _install(dataclasses.replace(settings, list_devices=()))
+
+
+def restore(earlier: Settings) -> None:
+    """Go back to a copy of the settings, and still serve the models that have come since."""
+    if not earlier.installed:
+        stop_lists()
+        return
+    had_auto = earlier.had_auto or settings.had_auto
+    awaits_cpu = earlier.awaits_cpu and (settings.awaits_cpu or not settings.installed)
+    if (new := dataclasses.replace(earlier, had_auto=had_auto, awaits_cpu=awaits_cpu)) != settings:
+        _install(new)
 
 
 def deactivate() -> None:
@@ -203,7 +215,7 @@ def _set(new: Settings) -> None:
 def _install(new: Settings) -> None:
     deactivate()
     internals.build_function_tables()
-    _set(new)
+    _set(dataclasses.replace(new, auto=new.had_auto and not new.list_devices))
     for name in rules.names_to_wrap():
         _wrap(name)
 

@@ -15,6 +15,8 @@ class Settings:
     list_devices: tuple[str, ...] = ()
     # Whether the wrappers look out for the calls of a model at opt_level="auto".
     auto: bool = False
+    # Whether there has been such a model. O1 stands in for its rules, and they return after it.
+    had_auto: bool = field(default=False, repr=False)
     half_dtype: torch.dtype = torch.float16
     # The dtypes whose heavy CPU ops compute in fp32, and whether even tiny ones do.
     widened: tuple[torch.dtype, ...] = ()

@@ -156,7 +156,7 @@ def initialize(
             ddp.follow(wrapper, optimizer_list)
     ddp.watch.start()
     late_optimizers.watch.start()
-    switch_casts(policy, devices, verbosity)
+    _switch_casts(policy, devices, verbosity)
 
     _amp_state.opt_properties, _amp_state.loss_scalers = policy, scalers
     _amp_state.early_state, _amp_state.verbosity = None, verbosity
@@ -313,7 +313,7 @@ def _warn_of_earlier_models(policy: Policy | None, models: Sequence[Any]) -> Non
     keeps_scale = policy is not None and (policy.dynamic or policy.loss_scale == before.loss_scale)
     effects = []
     uses_lists = any(known.policy_of(model).patch_torch_functions for model in earlier)
-    if before.patch_torch_functions and uses_lists and not keeps_lists:
+    if casting.lists_active() and uses_lists and not keeps_lists:
         effects.append("ends or changes O1's casts for them")
     engines = [e for e in known.engines.values() if any(m in earlier for m in e.models)]
     if engines and any(scaler.dynamic and scaler.generation for scaler in _amp_state.loss_scalers):
@@ -348,7 +348,7 @@ def _prepare(optimizer: Any, policy: Policy, models: list[nn.Module], verbosity:
     engine.enlist()
 
 
-def switch_casts(policy: Policy, devices: set[torch.device], verbosity: int) -> None:
+def _switch_casts(policy: Policy, devices: set[torch.device], verbosity: int) -> None:
     _amp_state.handle = Handle() if policy.patch_torch_functions else None
     if not policy.computes_in_half:
         casting.stop_lists()

@@ -71,7 +71,7 @@ def clip_gradients_norm(
 
 
 def get_optimizer_state(run: Run, own: Any, optimizer: Any) -> Any:
-    run.take_state(optimizer)
+    run.take_state()
     state = own(optimizer)
     if groups := state.get("param_groups"):
         state["param_groups"] = [{**groups[0], IN_GROUP: run.state_dict()}, *groups[1:]]

@@ -55,20 +55,19 @@ class Run(_run.Run):
         """Leave the process to whatever runs next, which may be another fit of the same model."""
         self._waiting_state, self._is_live = self.state_dict(), False
         self.retire_optimizers()
-        self._models.clear()
-        self.switch_lists(False)
+        self.keep_only(())
 
-    def take_state(self, optimizer: Any) -> None:
-        """Go on from the state that a checkpoint of Fabric's has left in the optimizer."""
-        if IN_GROUP in (group := optimizer.param_groups[0]):
-            self.load_state_dict(group[IN_GROUP])
-            del group[IN_GROUP]
+    def take_state(self) -> None:
+        """Go on from the state that a checkpoint of Fabric's has left in an optimizer."""
+        for engine in self.engines:
+            if IN_GROUP in (group := engine.optimizer.param_groups[0]):
+                self.load_state_dict(group[IN_GROUP])
+                del group[IN_GROUP]
 
     # ---- a step ----
 
     def scale_loss(self, *args: Any, **kwargs: Any) -> AbstractContextManager[Tensor]:
-        for engine in self.engines:
-            self.take_state(engine.optimizer)
+        self.take_state()
         return super().scale_loss(*args, **kwargs)
 
     def clip_by_norm(self, optimizer: Any, max_norm: float) -> Tensor:

@@ -13,6 +13,7 @@ from amp.integrations._lightning_packages import overrides
 from amp.integrations._lightning_run import Run
 from amp.integrations._lightning_schedulers import hold_on_skips
 from amp.integrations._run import numbered
+from amp.integrations._turns import Turn
 from amp.optim.masters import weight_of
 from amp.optim.model_hooks import AdoptWrites
 from amp.torch_internals.optimizers import find_hook
@@ -31,6 +32,7 @@ class Stage:
         if self._is_fit:
             limits.check_fit(module, run.options)
         self.trainer.strategy.model_to_device()  # "auto" chooses by the device
+        self._turn, run.takes_turns = Turn(), True
         run.initialize(module)
 
     def prepare(self, optimizers: list[Any]) -> None:
@@ -52,6 +54,7 @@ class Stage:
         for name in _TOGGLES:
             vars(self.module).pop(name, None)
         self.run.pause()
+        self._turn.end()
 
     def catch_up(self) -> None:
         """With whatever callbacks and hooks have done since the last batch."""

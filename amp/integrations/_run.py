@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -11,11 +11,10 @@ from weakref import WeakValueDictionary
 from torch import Tensor, nn
 
 import amp
-from amp import casting
 from amp.distributed.fsdp import ShardPeers
 from amp.frontend import checkpoint
-from amp.frontend.setup import switch_casts
-from amp.optim.engine import Engine, engine_of
+from amp.integrations._turns import Setup
+from amp.optim.engine import Engine, engine_of, known
 from amp.optim.masters import weight_of
 from amp.policy import Policy
 
@@ -37,6 +36,9 @@ class Run:
         self.skips: Any = 0  # on the device, once there has been a step
         self._waiting_state = dict(state or {})  # for as long as amp's scalers are not ours
         self._is_live = False
+        self.takes_turns = False  # and so leaves the scale of other runs as it was
+        self._setup: Setup | None = None
+        self._policies: list[Policy | None] = []  # one for each `initialize`
         self._models: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self._optimizers: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._passes = 0  # since the last step
@@ -67,10 +69,11 @@ class Run:
         state, was_live = {} if afresh and self._is_live else self.state_dict(), self._is_live
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "max_grad_norm has no effect here: no optimizer")
-            if self._is_live:
+            if self._is_live or self.takes_turns:
                 warnings.filterwarnings("ignore", "Earlier .* call starts their loss scale afresh")
             amp.initialize(list(models), list(optimizers), **{**defaults, **self.options})
         self.policy, self._is_live = amp._amp_state.opt_properties, True
+        self._setup, self._policies = Setup(), [*self._policies, self.policy]
         self._models.update({id(model): model for model in models})
         if not state:
             self.steps = self.skips = 0
@@ -88,15 +91,18 @@ class Run:
             amp.prepare_optimizer(optimizer, _Beside(models, optimizer))
         self._optimizers[id(optimizer)] = optimizer
 
-    def switch_lists(self, on: bool) -> None:
-        """O1's casts are the process's, so they would reach whatever runs after this."""
-        if self.policy is None or not self.policy.patch_torch_functions:
+    def come_back(self) -> None:
+        """Other runs may have had the process since, or even these models."""
+        if self._setup is None:
             return
-        if not on:
-            casting.stop_lists()
-        elif not casting.lists_active():
-            devices = {weight.device for model in self.models for weight in model.parameters()}
-            switch_casts(self.policy, devices, amp._amp_state.verbosity)
+        self._setup.restore()
+        own = set(map(id, self._policies))
+        if taken := [model for model in self.models if id(known.policy_of(model)) not in own]:
+            self.add_models(taken)
+
+    def keep_only(self, models: Container[nn.Module]) -> None:
+        """The others' cures no longer belong in a checkpoint."""
+        self._models = WeakValueDictionary({id(m): m for m in self.models if m in models})
 
     def has_optimizer(self, optimizer: Any) -> bool:
         return id(optimizer) in self._optimizers

@@ -139,7 +139,10 @@ class Accelerator(accelerate.Accelerator):
             for model in new:
                 self._place(model, bare[model])
             own = [each for each in waiting if trained_by(each, new)]
-            run.add_models(new, own, afresh=not (self._models or self._optimizers))
+            afresh = not (self._models or self._optimizers)
+            run.add_models(new, own, afresh)
+            if afresh:
+                run.keep_only(bare)
         for optimizer in filterfalse(run.has_optimizer, everyone):
             if trained_by(optimizer, run.models):
                 run.add_optimizer(optimizer)

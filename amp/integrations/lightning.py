@@ -87,6 +87,8 @@ class AmpPrecision(*PRECISIONS):  # type: ignore[misc]
         """At "auto" a whole step counts as a call of the model, with or without DDP around it."""
         if self._stage is not None:
             self._stage.catch_up()
+        elif not torch.compiler.is_compiling():
+            self._run.take_state()  # its cures count for this forward
         policy = self._run.policy
         if policy is None or not (policy.enabled and policy.is_auto):
             return nullcontext()

@@ -17,6 +17,7 @@ require("accelerate", "1.16", extra="transformers")
 import transformers  # noqa: E402
 
 from amp.integrations import _accelerate_limits as limits  # noqa: E402
+from amp.integrations._turns import Turn  # noqa: E402
 from amp.integrations.accelerate import Accelerator  # noqa: E402
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -41,7 +42,8 @@ class TrainerMixin(_Base):
         for given in (*args, *kwargs.values()) if amp is not None else ():
             if isinstance(given, transformers.TrainingArguments):
                 _check_arguments(given)
-        super().__init__(*args, **kwargs)
+        with self._running():  # TRL prepares a reference model here
+            super().__init__(*args, **kwargs)
         if amp is not None:
             _check_model(self.model)
             self.accelerator._follow_sharding(self.model)
@@ -62,6 +64,7 @@ class TrainerMixin(_Base):
             options = {"cast_model_inputs": False, **options}
             limits.check_accumulation(options, self.args.gradient_accumulation_steps)
         self.accelerator: Any = Accelerator(**self._accelerator_args, amp=options)
+        self.accelerator._amp_run.takes_turns = True
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -78,15 +81,23 @@ class TrainerMixin(_Base):
         with self._running():
             return super().predict(*args, **kwargs)
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self._running():  # a subclass's `evaluate` may come straight here
+            return super().evaluation_loop(*args, **kwargs)
+
     @contextmanager
     def _running(self) -> Iterator[None]:
-        is_nested, self._amp_is_running = self._amp_is_running, True
+        if self._amp_is_running or self._amp_options is None:
+            yield
+            return
+        turn, self._amp_is_running = Turn(), True
         try:
-            self.accelerator._amp_run.switch_lists(True)
+            if hasattr(self, "accelerator"):
+                self.accelerator._amp_run.come_back()
             yield
         finally:
-            self._amp_is_running = is_nested
-            self.accelerator._amp_run.switch_lists(is_nested)
+            self._amp_is_running = False
+            turn.end()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         for engine in self.accelerator._amp_run.engines:

@@ -490,9 +490,11 @@ def test_a_run_without_amp_hears_of_casts_that_are_still_on():
 
 @pytest.mark.parametrize("second_comes_first", [False, True])
 def test_a_cure_resumes_beside_a_model_from_another_prepare(second_comes_first, tmp_path):
-    def build():
+    def build(*freed):
         hf.start_afresh()
         accelerator, model = Accelerator(cpu=True, amp=options("O2-fp16")), mlp()
+        list(map(accelerator.prepare, freed))
+        accelerator.free_memory()
         nn.init.constant_(model[0].weight, 2**14)
         return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters()))
 
@@ -501,7 +503,8 @@ def test_a_cure_resumes_beside_a_model_from_another_prepare(second_comes_first, 
         accelerator.backward(model(torch.ones(1, 8)).mean())
         optimizer.step()
 
-    accelerator, model, optimizer = build()
+    earlier_fold = mlp()
+    accelerator, model, optimizer = build(earlier_fold)
     calls = [amp.train_step(model, optimizer, False, "cure")(step)]
     calls.insert(not second_comes_first, functools.partial(accelerator.prepare, nn.Linear(1, 1)))
     for call in calls:

@@ -230,3 +230,22 @@ def test_reading_a_scaled_gradient_gets_a_warning():
     L.pytorch.utilities.grad_norm(model, 2)
     with pytest.warns(UserWarning, match=r"still scaled.*amp\.master_params"):
         optimizer.step()
+
+
+def test_a_cure_counts_from_the_first_forward_after_a_load(tmp_path):
+    def step():
+        fabric.backward(model(x).mean() * 1e-4)
+        optimizer.step()
+
+    x = torch.full([1, 4], 4.0)
+    fabric, model, optimizer = set_up(plugin("O2", "fp16"))
+    nn.init.constant_(model.module[0].weight, 2**14)
+    amp.train_step(model, optimizer, False, "cure")(step)()
+    fabric.save(tmp_path / "state", {"model": model, "optimizer": optimizer})
+    amp.reset()
+    fabric, model, optimizer = set_up(plugin("O2", "fp16"))
+    fabric.load(tmp_path / "state", {"model": model, "optimizer": optimizer})
+    outputs = []
+    model.module[0].register_forward_hook(lambda *call: outputs.append(call[2]))
+    model(x)
+    assert outputs[0].isfinite().all()

@@ -363,12 +363,3 @@ def test_without_amp_it_is_transformers_own(tmp_path):
     expected = trained(trainer_for(None, tmp_path, bf16=True))
     trainer = Trainer(llama(), arguments(tmp_path, bf16=True), train_dataset=ROWS)
     assert_identical(trained(trainer), expected)
-
-
-def test_the_casts_of_o1_last_as_long_as_each_call(tmp_path):
-    trainer, seen = trainer_for("O1-fp16", tmp_path, eval_strategy="steps", eval_steps=2), set()
-    trainer.model.lm_head.register_forward_hook(lambda *call: seen.add(call[2].dtype))
-    for call in (trainer.train, trainer.evaluate, functools.partial(trainer.predict, ROWS[:2])):
-        call()
-        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype is torch.float32
-    assert seen == {torch.float16}

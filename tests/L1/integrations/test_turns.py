@@ -1,0 +1,113 @@
+"""Several runs in one process. Each has the bits that it has alone."""
+
+import functools
+import warnings
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+import transformers
+
+import amp
+from amp.integrations.accelerate import Accelerator
+from amp.integrations.transformers import Trainer, TrainerMixin
+from tests.L1.integrations import hugging_face as hf
+from tests.L1.integrations import lightning_rig as rig
+from tests.L1.integrations.test_trainer import ROWS, arguments, llama, trained, trainer_for
+from tests.rig import assert_identical, mlp
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    with hf.isolated(), rig.surroundings():
+        warnings.filterwarnings("ignore", "Earlier .* ends or changes O1's casts")  # for that call
+        yield
+
+
+def casts_are_on():
+    return (torch.ones(2, 2) @ torch.ones(2, 2)).dtype is not torch.float32
+
+
+def beside(recipe, folder, model):
+    """A second Trainer, with no reset of the process."""
+    with mock.patch.object(hf, "start_afresh"):
+        return trainer_for(recipe, folder, lambda: model)
+
+
+def dtypes_of(module):
+    seen = set()
+    module.register_forward_hook(lambda *call: seen.add(call[2].dtype))
+    return seen
+
+
+def test_the_casts_of_o1_last_as_long_as_each_call(tmp_path):
+    trainer = trainer_for("O1-fp16", tmp_path, eval_strategy="steps", eval_steps=2)
+    seen, loader = dtypes_of(trainer.model.lm_head), trainer.get_eval_dataloader()
+    straight = functools.partial(trainer.evaluation_loop, loader, "Evaluation")
+    predict = functools.partial(trainer.predict, ROWS[:2])
+    for call in (straight, trainer.train, trainer.evaluate, predict, straight):
+        call()
+        assert not casts_are_on()
+    assert seen == {torch.float16}
+
+
+def test_a_model_that_the_constructor_prepares_leaves_no_casts_on(tmp_path):
+    class WithReference(transformers.Trainer):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.reference = self.accelerator.prepare_model(llama(), evaluation_mode=True)
+
+    kind = type("Mixed", (TrainerMixin, WithReference), {})
+    kind(llama(), arguments(tmp_path), amp=hf.options("O1-fp16"))
+    assert not casts_are_on()
+
+
+@pytest.mark.parametrize("when", ["between calls", "in a callback"])
+@pytest.mark.parametrize(
+    ("own", "other"), [("O1-fp16", "auto-bf16"), ("auto-fp16", "O1-bf16"), ("O1-bf16", "O1-bf16")]
+)
+def test_another_trainer_changes_nothing(own, other, when, tmp_path):
+    def run(is_alone):
+        trainer = trainer_for(own, tmp_path, spoiled=[0])
+        second = beside(other, tmp_path, llama())
+        visit = (lambda: None) if is_alone else second.evaluate
+
+        class Visit(transformers.TrainerCallback):
+            def on_step_end(self, *args, **kwargs):
+                visit()
+
+        if when == "in a callback":
+            trainer.add_callback(Visit())
+        visit(), trainer.evaluate(), visit()
+        results = {"moved": trained(trainer)["moved"], "scale": dict(amp.state_dict())}
+        visit()
+        assert not casts_are_on()
+        return results | {"logits": trainer.model(ROWS[0]["input_ids"][None]).logits}
+
+    assert_identical(run(False), run(True))
+
+
+def test_a_trainer_takes_its_model_back(tmp_path):
+    def run(lends):
+        trainer = trainer_for("O1-fp16", tmp_path)
+        trainer.evaluate()
+        if lends:
+            Trainer(trainer.model, trainer.args, amp={"opt_level": "O0"}).evaluate(ROWS[:2])
+        return trained(trainer) | {"scale": dict(amp.state_dict())}
+
+    assert_identical(run(True), run(False))
+
+
+def test_a_loop_keeps_its_scale_and_casts_around_the_trainers_that_it_calls(tmp_path):
+    second = trainer_for("auto-bf16", tmp_path)
+    accelerator, model = Accelerator(cpu=True, amp=hf.options("O1-fp16")), mlp()
+    accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    seen, scalers = dtypes_of(model[0]), amp._amp_state.loss_scalers
+    probe = L.Trainer(accelerator="cpu", barebones=True, plugins=rig.plugin("O2", "bf16"))
+    module = type("Probe", (rig.Steps, L.LightningModule), {})()
+    for call in (second.evaluate, functools.partial(probe.validate, module, rig.batches(1))):
+        call()
+        model(torch.ones(1, 8))
+        assert amp._amp_state.loss_scalers is scalers
+    assert seen == {torch.float16}
