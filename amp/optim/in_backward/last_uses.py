@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -51,6 +51,7 @@ class LastUses:
         self._seen: set[int] = set()
         self._hidden: set[int] = set()
         self._most_blocks = 0
+        self._most_runs = Counter[tuple[int, str]]()  # of each method of a module
 
     def ready_at_once(self, graph: Graph) -> set[int]:
         """The weights, by id, whose first gradient in this backward is their last."""
@@ -58,29 +59,40 @@ class LastUses:
             return set()
         known = self._seen if graph.blocks else self._seen | graph.leaves.keys()
         twice = self._hidden & graph.leaves.keys() if graph.blocks else set()
-        twice |= _in_several_blocks(graph) if graph.blocks > 1 else set()
+        twice |= self._in_several_blocks(graph) if graph.blocks > 1 else set()
         return known - twice - self.late - _aliased(self._weights, graph)
 
     def learn(self, graph: Graph, arrivals: Counter[int]) -> None:
         if graph.blocks > self._most_blocks:
             self._seen, self._most_blocks = set(), graph.blocks
+        if graph.blocks:
+            self._most_runs |= Counter((id(module), name) for module, name in _run_by(graph))
         if graph.blocks or not self._most_blocks:
             self._seen.update(arrivals)
         self._hidden.update(arrivals.keys() - graph.leaves.keys())
         if arrivals.total() > len(arrivals):
             self.late.update(weight for weight, count in arrivals.items() if count > 1)
 
+    def _in_several_blocks(self, graph: Graph) -> set[int]:
+        """A method may use any of its module's weights, until a step has shown which it does."""
+        runs = Counter(_run_by(graph))
+        unseen = {m for (m, name), count in runs.items() if count > self._most_runs[id(m), name]}
+        modules = (m for m, name in runs.elements() if name in _WHOLE or m in unseen)
+        uses = Counter(id(weight) for module in modules for weight in module.parameters())
+        return {key for key, count in uses.items() if count > 1}
 
-def _in_several_blocks(graph: Graph) -> set[int]:
-    """As far as the blocks show what they run: a module, or a method of one."""
-    uses = Counter[int]()
+
+_WHOLE = ("forward", nn.Module.__call__.__name__)
+
+
+def _run_by(graph: Graph) -> Iterator[tuple[nn.Module, str]]:
+    """For the blocks that show what they run: the module, and the name of its method."""
     for node in graph.nodes:
         runs = getattr(node, "run_function", None)
         while isinstance(runs, partial):
             runs = runs.func
         if isinstance(module := getattr(runs, "__self__", runs), nn.Module):
-            uses.update(map(id, module.parameters()))
-    return {key for key, count in uses.items() if count > 1}
+            yield module, getattr(runs, "__name__", "forward")
 
 
 @ignoring_subclasses

@@ -148,6 +148,21 @@ def test_as_many_blocks_as_before_may_come_to_share_a_weight():
     assert_same_as_ordinary(lambda: Blocks(reentrant=True), siamese, "O0")
 
 
+def test_blocks_that_are_methods_of_one_module_free_their_gradients_too():
+    class Methods(Blocks):
+        def layer(self, block, x):
+            return block(x)
+
+        def run(self, block, x):
+            x.register_hook(lambda _: held.append(self.blocks[2][0].weight.grad is not None))
+            return checkpoint(self.layer, block, x, use_reentrant=True)
+
+    held = []
+    train(*prepared(Methods, "O0"), range(2), call)
+    assert (held[2], held[5]) == (True, False)  # the first step counts the uses
+    assert_same_as_ordinary(Methods, call, "O0")
+
+
 class _Product(torch.autograd.Function):
     """It saves a detached view of its weight."""
 
