@@ -300,15 +300,13 @@ def drop_abandoned_scopes() -> None:
     for depth, scope in enumerate(scopes):
         if scope.frame is None or id(scope.frame) in running:
             continue
-        if scope.blocks is None:
+        if scope.blocks is None or (_autocast_blocks() == scope.blocks and not _was_undone(scope)):
             _unwind(depth)
-        elif _autocast_blocks() < scope.blocks or _was_undone(scope):
+        elif _autocast_blocks() < scope.blocks or _is_in_a_like_block(scope):
             # A block around the call has ended, and put back older flags, but only its device's.
             others = {device: False for device, was_on in scope.flags.items() if not was_on}
             _switch(others, {device: scope.dtypes[device] for device in others}, None)
             del scopes[depth:]
-        elif _autocast_blocks() == scope.blocks:
-            _unwind(depth)
         else:
             # A block that began since will bring these flags back, so the scope has to outlast it.
             scope.is_auto = False
@@ -319,6 +317,12 @@ def drop_abandoned_scopes() -> None:
 def _was_undone(scope: _Scope) -> bool:
     """For when a block has ended and another begun, so that their number is as it was."""
     return bool(scope.blocks) and torch.is_autocast_cache_enabled()
+
+
+def _is_in_a_like_block(scope: _Scope) -> bool:
+    """Then the flags of the other devices are ours, and not those of the new block."""
+    were_on = (device for device, was_on in scope.flags.items() if was_on)
+    return _was_undone(scope) and any(map(torch.is_autocast_enabled, were_on))
 
 
 def _unwind(depth: int) -> None:

@@ -320,6 +320,21 @@ def test_an_interrupt_beside_an_autocast_block_leaves_no_flag_on(first, later, m
     assert (flags(), flags("cuda")) == before
 
 
+def test_the_end_of_an_interrupted_call_leaves_a_later_block_its_casts():
+    def run(net, x):
+        if net.training:
+            raise KeyboardInterrupt
+
+    model, x, before = start(Net(run), None, "auto"), torch.ones(2, 2), flags()
+    with pytest.raises(KeyboardInterrupt), torch.autocast("cpu", enabled=False):
+        model(x)
+    with torch.autocast("cpu"):
+        model.eval()(x)
+        assert (x @ x).dtype is torch.bfloat16
+    model(x)
+    assert flags() == before
+
+
 def test_a_gradient_that_the_model_takes_itself_stays_fp32(auto):
     def forces(net, x):
         energy = (x.requires_grad_() @ torch.eye(2, device=x.device)).sum() * (2**20 + 1)
