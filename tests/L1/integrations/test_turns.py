@@ -104,10 +104,11 @@ def test_a_loop_keeps_its_scale_and_casts_around_the_trainers_that_it_calls(tmp_
     accelerator, model = Accelerator(cpu=True, amp=hf.options("O1-fp16")), mlp()
     accelerator.prepare(model, torch.optim.SGD(model.parameters()))
     seen, scalers = dtypes_of(model[0]), amp._amp_state.loss_scalers
-    probe = L.Trainer(accelerator="cpu", barebones=True, plugins=rig.plugin("O2", "bf16"))
+    probe = rig.trainer(rig.plugin("O2", "bf16"))
     module = type("Probe", (rig.Steps, L.LightningModule), {})()
-    for call in (second.evaluate, functools.partial(probe.validate, module, rig.batches(1))):
+    loader = rig.loader(rig.batches(1))
+    for call in (second.evaluate, functools.partial(probe.validate, module, loader)):
         call()
-        model(torch.ones(1, 8))
+        model(torch.ones(2, 8))
         assert amp._amp_state.loss_scalers is scalers
     assert seen == {torch.float16}
