@@ -100,6 +100,10 @@ class AutoForward(Hooks):
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        patching.ensure_wrappers(self.dtype, auto=True)  # a part may have been pickled alone
+
     @internals.never_compile_alone
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if torch.compiler.is_dynamo_compiling():

@@ -91,11 +91,13 @@ def ensure_repairs(half_dtype: torch.dtype, device_types: Iterable[str]) -> None
 def ensure_wrappers(
     half_dtype: torch.dtype = torch.float16,
     auto: bool = False,
-    widen: bool | Literal["auto"] = "auto",
+    widen: bool | Literal["auto"] | None = None,
 ) -> None:
-    """For a half model that is being unpickled, and so has no device yet."""
-    if not settings.installed:
-        activate(half_dtype=half_dtype, use_lists=False, auto=auto, widen=widen, device_types=())
+    """For a half model that is being unpickled, and so has no device yet. None is unknown."""
+    if not settings.installed or (settings.is_guess and widen is not None):
+        chosen: bool | Literal["auto"] = "auto" if widen is None else widen
+        activate(half_dtype=half_dtype, use_lists=False, auto=auto, widen=chosen, device_types=())
+        settings.is_guess = widen is None
     elif auto and not settings.had_auto:
         half_dtype = settings.half_dtype if lists_active() else half_dtype
         _install(dataclasses.replace(settings, had_auto=True, half_dtype=half_dtype))

@@ -27,6 +27,8 @@ class Settings:
     ban: bool = False
     # No model has been on a CPU yet, so the ops that only a CPU gets wrong are not wrapped.
     awaits_cpu: bool = field(default=False, repr=False)
+    # They were installed for a part of an unpickled model, whose root may know better.
+    is_guess: bool = field(default=False, repr=False)
 
     @property
     def has_lists(self) -> bool:

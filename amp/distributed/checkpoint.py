@@ -246,7 +246,8 @@ def load(
 
     state.update(weights, **manifest["objects"])
     if run.engine is not None:
-        run.engine.give_masters(states)
+        held = {weight: state.get(run.names[weight]) for weight in own_weights(optimizer)}
+        run.engine.give_masters(w for w in held if w in states or _has_more_bits(held[w], w))
     module.load_state_dict(state)
     load_states(optimizer, manifest["param_groups"], states)
     if run.engine is not None:
@@ -255,6 +256,13 @@ def load(
             run.engine.shares.load([shares.get(name, 0) for name in chain(*run.members)])
     load_scalers()
     return manifest["extra"]
+
+
+def _has_more_bits(saved: Any, weight: Tensor) -> bool:
+    """Of a frozen weight. Plain SGD leaves no other sign that it had been trained."""
+    if weight.requires_grad or type(saved) is not Tensor or saved.dtype == weight.dtype:
+        return False
+    return not torch.equal(saved, saved.to(weight.dtype).to(saved.dtype))
 
 
 def _is_stored(value: Any) -> bool:

@@ -123,13 +123,15 @@ class EMA:
 
     def _averaged_though_frozen(self, state_dict: Mapping[str, Any]) -> Iterator[str]:
         """A script may load first, and only then unfreeze what the saved run was training."""
-        for name, weight in self.model.named_parameters():
+        for name, weight in self.model.state_dict(keep_vars=True).items():
             saved = state_dict.get(name)
-            if name in self._averages or not isinstance(saved, Tensor) or is_packed(weight):
+            is_frozen = isinstance(weight, nn.Parameter) and not weight.requires_grad
+            if not (is_frozen and isinstance(saved, Tensor)) or is_packed(weight):
                 continue
             if saved.shape == weight.shape and saved.dtype not in HALF_DTYPES:
                 saved = part(saved, weight) if is_sharded(weight) else whole(saved)
-                if not torch.equal(saved, _exact(weight).to(saved.device, saved.dtype)):
+                own = _exact(weight)  # half if it has no master, and then a file may have more bits
+                if not torch.equal(saved.to(own.device, own.dtype), own):
                     yield name
 
     def __getstate__(self) -> dict[str, Any]:

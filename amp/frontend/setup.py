@@ -144,7 +144,8 @@ def initialize(
 
     # Everything is checked; from here on things change.
     with torch.inference_mode(False):
-        with keeping_masters(model_list, conversion.dtypes, policy.step_options.masters):
+        kind = policy.step_options.masters
+        with keeping_masters(model_list, conversion.dtypes, kind, optimizer_list):
             conversion.apply()
         for model in model_list:
             known.add_model(model, policy)

@@ -34,7 +34,7 @@ def warn_of_teachers(
         moves = [w.requires_grad and (w in held or not held) for w in own]
         if all(moves):
             trained.add(form)
-        elif not any(moves) and any(dtypes.get(w, w.dtype) != w.dtype for w in own):
+        elif not any(moves) and any(dtypes.get(w, w.dtype).itemsize < w.itemsize for w in own):
             untrained.setdefault(form, name)
     if untrained:
         trained.update(f for _, f, own in _parts(earlier) if all(w.requires_grad for w in own))

@@ -39,7 +39,8 @@ def scale_loss(
     if policy is None:
         raise RuntimeError(
             "amp.scale_loss was called before amp.initialize. First run "
-            "`model, optimizer = amp.initialize(model, optimizer, opt_level=...)`."
+            "`model, optimizer = amp.initialize(model, optimizer, opt_level=...)`. If they "
+            "come from a pickle and are prepared already, pass it the model alone."
         )
     listed = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
     if not policy.enabled:

@@ -69,12 +69,16 @@ class Copies:
         self._check_versions(list(held.values()))
         return list(held)
 
-    def release(self, keys: list[int], loaded: Iterable[Any]) -> None:
-        """Stop watching those of these copies that are being `loaded`: their writes arrive."""
-        addresses = {value.data_ptr() for value in loaded if type(value) is Tensor}
+    def accept(self, keys: list[int], loaded: Iterable[Any], for_good: bool) -> None:
+        """The writes to those of these copies that are `loaded` arrive: so far, or `for_good`."""
+        dense = (value for value in loaded if type(value) is Tensor)
+        addresses = {value.data_ptr() for value in dense if value.layout is torch.strided}
         for key in keys:
             if (entry := self.watched.get(key)) and entry.alias.data_ptr() in addresses:
-                del self.watched[key]
+                now = version_of(entry.alias), fingerprints([entry.alias])[0]
+                self.watched[key] = _Watched(entry.alias, *now, entry.users)
+                if for_good:
+                    del self.watched[key]
 
     def deliver(self, wait: bool = False) -> None:
         readback.at_each_step(self, bool(self.watched) and not self._warned)

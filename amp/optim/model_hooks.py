@@ -20,6 +20,7 @@ from amp.optim.copies import Copies, put_once
 from amp.optim.masters import (
     Master,
     MasterKind,
+    can_have_master,
     ensure_master,
     lend,
     master_of,
@@ -49,8 +50,7 @@ class Fp32State:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         follow_save_pretrained()
-        if self.narrowed is None:  # so old that the model has no policy to tell of
-            known.welcome(None)
+        known.welcome(None)  # a part of a model, or an old one, has no policy to tell of
 
     def widens(self, name: str, tensor: Tensor) -> bool:
         """Whether `state_dict` gives fp32 for this tensor of the module."""
@@ -79,10 +79,11 @@ class Fp32State:
     def before_load(
         self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
     ) -> None:
+        assigns = bool(metadata.get("assign_to_params_buffers"))
         if self.copies is not None and self._given:
             loaded = (state.get(prefix + name) for name, _ in own_tensors(module))
-            self.copies.release(self._given, loaded)
-        if metadata.get("assign_to_params_buffers"):
+            self.copies.accept(self._given, loaded, for_good=assigns)
+        if assigns:
             return
         for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
             master, saved = master_of(weight), state.get(prefix + name)
@@ -122,9 +123,16 @@ class AdoptWrites:
 
 @contextmanager
 def keeping_masters(
-    models: Sequence[nn.Module], dtypes: Mapping[nn.Parameter, torch.dtype], kind: MasterKind
+    models: Sequence[nn.Module],
+    dtypes: Mapping[nn.Parameter, torch.dtype],
+    kind: MasterKind,
+    optimizers: Sequence[Any] = (),
 ) -> Iterator[None]:
-    """Surrounds the conversion of `models` to `dtypes`, and keeps the bits that it drops."""
+    """Surrounds the conversion of `models` to `dtypes`, and keeps the bits that it drops.
+
+    A frozen weight keeps them if one of `optimizers` has trained it, since it may thaw.
+    """
+    stepped = {w for each in optimizers for w, own in getattr(each, "state", {}).items() if own}
     exact: dict[Tensor, Tensor] = {}
     if kind:
         _warn_of_packed([w for w, dtype in dtypes.items() if dtype in HALF_DTYPES])
@@ -133,7 +141,7 @@ def keeping_masters(
             continue
         if (master := master_of(weight)) is not None:
             exact[weight] = master.value().clone()
-        elif kind and needs_master(weight, dtype):
+        elif kind and (can_have_master if weight in stepped else needs_master)(weight, dtype):
             exact[weight] = weight.detach().float()
     tensors = [t for model in models for t in (*model.parameters(), *model.buffers())]
     wide = {id(tensor) for tensor in tensors if tensor.dtype not in HALF_DTYPES}

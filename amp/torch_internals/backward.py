@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -49,7 +51,7 @@ class AroundBackward:
     def __init__(self, context: Callable[[Any], AbstractContextManager[Any]]) -> None:
         """`context` is given the tensors that the backward starts from."""
         self._context = context
-        self._wrapper: Any = None  # any earlier one does nothing
+        self._wrapper: Any = None  # the latest, which is around any earlier one
 
     def start(self) -> None:
         if self._wrapper is None:
@@ -65,8 +67,16 @@ class AroundBackward:
         @never_compiled
         def wrapper(roots: Any, *args: Any, **kwargs: Any) -> Any:
             writes = kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1
-            with self._context(roots) if writes and self._wrapper is wrapper else nullcontext():
+            is_due = writes and (self._wrapper is wrapper or self._is_left_alone())
+            with self._context(roots) if is_due else nullcontext():
                 return run(roots, *args, **kwargs)
 
         self._wrapper = wrapper
         return wrapper
+
+    def _is_left_alone(self) -> bool:
+        """For an earlier wrapper. Another library may have put it back in the latest's place."""
+        own = sys._getframe(1)
+        frames = (frame for frame, _ in traceback.walk_stack(own.f_back))
+        is_inside = any(f.f_code is own.f_code and f.f_locals["self"] is self for f in frames)
+        return self._wrapper is not None and not is_inside

@@ -176,6 +176,22 @@ def test_another_librarys_wrapper_of_backward_stays(monkeypatch):
     amp.reset()
 
 
+def test_another_library_may_put_an_earlier_wrapper_back(monkeypatch):
+    model, optimizer = dot()
+    ours = torch.autograd._engine_run_backward
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.autograd, "_engine_run_backward", lambda *a, **k: ours(*a, **k))
+        amp.initialize(nn.Linear(2, 2), opt_level="auto", verbosity=0)
+        for _ in range(300):
+            model(torch.ones(4)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for _ in range(301):
+        model(torch.ones(4)).backward()
+    optimizer.step()
+    assert values(model) == [-601] * 4
+
+
 def accumulating_step(model, optimizer):
     optimizer.zero_grad()
     for value in (256.0, 1.0):
@@ -302,7 +318,15 @@ def test_a_teacher_that_would_stall_is_reported(level, frozen):
         start(both, torch.optim.SGD(student.parameters()), level, keep_fp32=[teacher])
 
 
-def test_so_is_one_that_comes_in_a_later_call():
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("level", ["O0", "O2", "auto"])
+def test_a_teacher_that_is_half_already_is_not(level):
+    student = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    teacher = copy.deepcopy(student).requires_grad_(False).bfloat16()
+    start([student, teacher], torch.optim.SGD(student.parameters()), level, half_dtype="bf16")
+
+
+def test_a_later_call_reports_a_teacher_too():
     student = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     teacher = copy.deepcopy(student).requires_grad_(False)
     start(student, torch.optim.SGD(student.parameters()), "auto")
@@ -322,14 +346,35 @@ def test_a_state_dict_may_be_filled_in_place_and_loaded():
     assert values(model) == [2] * 4
 
 
+def test_a_write_after_such_a_load_is_lost_and_reported():
+    model, optimizer = dot()
+    model.load_state_dict(state := model.state_dict())
+    state["weight"].zero_()
+    model(torch.ones(4)).backward()
+    with pytest.warns(UserWarning, match="state_dict.. was written to"):
+        optimizer.step()
+
+
+def test_a_state_with_a_sparse_buffer_loads():
+    model = nn.Linear(2, 2)
+    model.register_buffer("links", torch.eye(2).to_sparse())
+    saved = copy.deepcopy(start(model, None, "auto").state_dict())
+    model.load_state_dict(saved | {"bias": torch.ones(2)})
+    assert model.bias.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
 @pytest.mark.parametrize("level", ["auto", "O2", "O3"])
-def test_a_pickle_brings_the_repairs_to_a_new_process(level):
-    saved = pickle.dumps(start(nn.Embedding(2, 2), None, level, half_dtype="bf16"))
+def test_a_pickle_brings_the_repairs_to_a_new_process(level, is_whole):
+    model = nn.Sequential(nn.Sequential(nn.Embedding(2, 2)))
+    start(model, None, level, half_dtype="bf16", widen_half_compute=False)
+    saved = pickle.dumps(model if is_whole else model[0])
     amp.reset()
     model = pickle.loads(saved)
     model(torch.zeros(4096, dtype=torch.long)).sum().backward()
-    assert model.weight.grad[0].tolist() == [4096] * 2  # torch's own sum stops at 256
+    assert next(model.parameters()).grad[0].tolist() == [4096] * 2  # torch's own sum stops at 256
     assert casting_settings.auto is (level == "auto")
+    assert not (is_whole and casting_settings.widened)
 
 
 def test_a_row_of_frequencies_stays_fp32():

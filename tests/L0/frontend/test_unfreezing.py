@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import amp
 from tests.rig import assert_identical, backward, everything, mlp, mlp_loss, start
@@ -12,12 +13,19 @@ pytestmark = pytest.mark.filterwarnings("error")
 levels = pytest.mark.parametrize("level", ["O0", "O2", "auto"])
 
 
-def partly_frozen(level, seed=0):
+def load(parts, saved):
+    for part, state in zip(parts, saved, strict=True):
+        part.load_state_dict(state)
+
+
+def partly_frozen(level, seed=0, kind=torch.optim.AdamW, saved=None):
     amp.reset()
     torch.manual_seed(seed)
     model = mlp(batch_norm=False)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    optimizer = kind(model.parameters(), 1e-4)
     model[0].requires_grad_(False)
+    if saved:
+        load((model, optimizer), saved)
     return start(model, optimizer, level, half_dtype="bf16")
 
 
@@ -45,10 +53,14 @@ def test_a_weight_may_thaw_just_before_a_forward(level):
     assert_identical(*results)
 
 
-@pytest.mark.parametrize("way", ["model first", "optimizer first", "sharded"])
+WAYS = ["model first", "optimizer first", "before initialize", "twice", "sharded", "sharded SGD"]
+
+
+@pytest.mark.parametrize("way", WAYS)
 @levels
 def test_a_script_may_load_and_only_then_thaw(level, way, tmp_path):
-    model, optimizer = partly_frozen(level)
+    kind = torch.optim.SGD if way == "sharded SGD" else torch.optim.AdamW
+    model, optimizer = partly_frozen(level, 0, kind)
     model.requires_grad_(True)
     train(model, optimizer, range(3))
     saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
@@ -56,23 +68,30 @@ def test_a_script_may_load_and_only_then_thaw(level, way, tmp_path):
     train(model, optimizer, range(3, 5))
     expected = everything(model, optimizer)
 
-    model, optimizer = partly_frozen(level, seed=1)
-    if way == "sharded":
+    if way == "twice":
+        load(between := partly_frozen(level, 2), saved)
+        saved = copy.deepcopy([part.state_dict() for part in between])
+    model, optimizer = partly_frozen(level, 1, kind, saved if way == "before initialize" else None)
+    if way.startswith("sharded"):
         amp.load_sharded(tmp_path, model, optimizer)
-    else:
-        pairs = list(zip((model, optimizer), saved, strict=True))
-        for part, state in pairs if way == "model first" else reversed(pairs):
-            part.load_state_dict(state)
+    elif way == "optimizer first":
+        load((optimizer, model), saved[::-1])
+    elif way != "before initialize":
+        load((model, optimizer), saved)
     model.requires_grad_(True)
     train(model, optimizer, range(3, 5))
     assert_identical(everything(model, optimizer), expected)
 
 
+@pytest.mark.parametrize("wrap", [lambda layer: layer, checkpoint_wrapper])
 @levels
-def test_an_average_loads_for_a_weight_that_is_frozen_for_now(level):
+def test_an_average_loads_for_a_weight_that_is_frozen_for_now(level, wrap):
+    torch.manual_seed(0)
+    fp32_file = mlp(batch_norm=False).state_dict()
     model, optimizer = partly_frozen(level)
+    model[0] = wrap(model[0])  # which has one name for a weight, and saves it under another
     average = amp.EMA(model, 0.9)
-    average.load_state_dict(model.state_dict())
+    average.load_state_dict(fp32_file)
     assert "0.weight" not in average._averages  # it would only take memory
     model.requires_grad_(True)
     for step in range(3):
@@ -81,6 +100,7 @@ def test_an_average_loads_for_a_weight_that_is_frozen_for_now(level):
     saved = copy.deepcopy([model.state_dict(), average.state_dict()])
 
     model, _ = partly_frozen(level, seed=1)
+    model[0] = wrap(model[0])
     model.load_state_dict(saved[0])
     (average := amp.EMA(model, 0.9)).load_state_dict(saved[1])
     assert_identical(average.state_dict(), saved[1])
