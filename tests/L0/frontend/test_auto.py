@@ -176,20 +176,19 @@ def test_another_librarys_wrapper_of_backward_stays(monkeypatch):
     amp.reset()
 
 
-def test_another_library_may_put_an_earlier_wrapper_back(monkeypatch):
+@pytest.mark.parametrize("is_put_back", [False, True])
+def test_another_library_may_keep_an_earlier_wrapper(is_put_back, monkeypatch):
     model, optimizer = dot()
-    ours = torch.autograd._engine_run_backward
     with monkeypatch.context() as patch:
+        ours = torch.autograd._engine_run_backward
         patch.setattr(torch.autograd, "_engine_run_backward", lambda *a, **k: ours(*a, **k))
         amp.initialize(nn.Linear(2, 2), opt_level="auto", verbosity=0)
-        for _ in range(300):
+        if is_put_back:
+            patch.undo()
+        for _ in range(301):
             model(torch.ones(4)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    for _ in range(301):
-        model(torch.ones(4)).backward()
     optimizer.step()
-    assert values(model) == [-601] * 4
+    assert values(model) == [-301] * 4
 
 
 def accumulating_step(model, optimizer):
