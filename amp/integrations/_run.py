@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from torch import Tensor, nn
 
@@ -15,10 +15,13 @@ from amp.distributed.fsdp import ShardPeers
 from amp.frontend import checkpoint
 from amp.integrations._turns import Setup
 from amp.optim.engine import Engine, engine_of, known
-from amp.optim.masters import weight_of
+from amp.optim.masters import master_of, weight_of
 from amp.policy import Policy
 
 STATE_VERSION = 1
+_CONVERTS = "opt_level", "half_dtype", "cast_model_type", "master_weights"
+
+_runs: WeakSet[Run] = WeakSet()
 
 
 class Run:
@@ -44,6 +47,7 @@ class Run:
         self._passes = 0  # since the last step
         self._have_stepped: set[int] = set()  # engines, since the last pass
         self._has_put_off_check = self._has_warned = False
+        _runs.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.options, self.state_dict())
@@ -66,6 +70,7 @@ class Run:
         **defaults: Any,
     ) -> None:
         """For models that are on their device. Unless `afresh`, the scale and the counts go on."""
+        self._check_not_in_training(models)
         state, was_live = {} if afresh and self._is_live else self.state_dict(), self._is_live
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "max_grad_norm has no effect here: no optimizer")
@@ -82,9 +87,25 @@ class Run:
         else:
             self.load_state_dict(state)
 
+    def _check_not_in_training(self, models: Sequence[nn.Module]) -> None:
+        """A Trainer has optimizers only while it trains."""
+        ids = {id(weight) for model in models for weight in model.parameters()}
+        for other in [run for run in _runs if run.takes_turns]:
+            differs = [key for key in _CONVERTS if other.options.get(key) != self.options.get(key)]
+            if differs and any(not ids.isdisjoint(engine.table.ids) for engine in other.engines):
+                raise ValueError(
+                    f"Another Trainer is training these weights, and a different {differs[0]} "
+                    "would convert them under it. Pass the same one, or a copy of the model."
+                )
+
     def add_optimizer(self, optimizer: Any) -> None:
         """Once its models have been added, or for one of loose tensors, any model."""
         if (engine := engine_of(optimizer)) is not None:
+            if any(master_of(master.weight) is not master for master in engine.table.masters):
+                raise RuntimeError(
+                    "The model has been at another opt_level since this optimizer last ran, and "
+                    "has other masters now. Build a new optimizer, and load this one's state."
+                )
             engine.enlist()
         else:
             models = trained_by(optimizer, self.models) or self.models

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
+from weakref import WeakSet
+
+from torch import nn
 
 from amp import casting
 from amp.casting.settings import settings
@@ -20,11 +24,6 @@ class Setup:
         self._fields = {name: getattr(_amp_state, name) for name in _FIELDS}
         self._casts = replace(settings)
 
-    @property
-    def has_models(self) -> bool:
-        policy = self._fields["opt_properties"]
-        return any(known.policy_of(model) is policy for model in known.models.values())
-
     def restore(self) -> None:
         vars(_amp_state).update(self._fields)
         casting.restore(self._casts)
@@ -36,11 +35,18 @@ class Turn:
 
     ended: Policy | None = None  # that of a turn which has left its scalers for the user to read
 
-    def __init__(self) -> None:
-        self._outer = None if _amp_state.opt_properties is Turn.ended else Setup()
+    def __init__(self, own: Policy | None = None) -> None:
+        """`own` is the trainer's latest, which is no other run's."""
+        self._outer, self._policy = Setup(), _amp_state.opt_properties
+        is_anothers = self._policy is not Turn.ended and self._policy is not own
+        self._models = WeakSet(self._still_served(known.models.values()) if is_anothers else ())
+
+    def _still_served(self, models: Iterable[nn.Module]) -> list[nn.Module]:
+        """By value, since each `prepare` of a run makes a policy, and so does a visitor."""
+        return [model for model in models if known.policy_of(model) == self._policy]
 
     def end(self) -> None:
-        if self._outer is not None and self._outer.has_models:
+        if self._still_served(self._models):
             self._outer.restore()
         else:
             casting.stop_lists()

@@ -90,10 +90,11 @@ class TrainerMixin(_Base):
         if self._amp_is_running or self._amp_options is None:
             yield
             return
-        turn, self._amp_is_running = Turn(), True
+        run = self.accelerator._amp_run if hasattr(self, "accelerator") else None
+        turn, self._amp_is_running = Turn(run and run.policy), True
         try:
-            if hasattr(self, "accelerator"):
-                self.accelerator._amp_run.come_back()
+            if run is not None:
+                run.come_back()
             yield
         finally:
             self._amp_is_running = False

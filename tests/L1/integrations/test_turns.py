@@ -14,7 +14,7 @@ from amp.integrations.accelerate import Accelerator
 from amp.integrations.transformers import Trainer, TrainerMixin
 from tests.L1.integrations import hugging_face as hf
 from tests.L1.integrations import lightning_rig as rig
-from tests.L1.integrations.test_trainer import ROWS, arguments, llama, trained, trainer_for
+from tests.L1.integrations.test_trainer import ROWS, arguments, llama, logged, trained, trainer_for
 from tests.rig import assert_identical, mlp
 
 
@@ -63,6 +63,47 @@ def test_a_model_that_the_constructor_prepares_leaves_no_casts_on(tmp_path):
     assert not casts_are_on()
 
 
+def test_nor_does_a_teacher_that_is_prepared_between_calls(tmp_path):
+    trainer = trainer_for("O1-fp16", tmp_path, spoiled=[3])
+    trainer.teacher = trainer.accelerator.prepare_model(llama(), evaluation_mode=True)
+    trainer.train()
+    assert not casts_are_on()
+    assert amp.state_dict()["loss_scaler0"]["loss_scale"] == logged(trainer, "amp/loss_scale")[-1]
+
+
+def visited_by(trainer, visit):
+    class Visit(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            visit()
+
+    trainer.add_callback(Visit())
+    return trainer
+
+
+@pytest.mark.parametrize("recipe", ["O1-fp16", "O2-fp16", "auto-bf16"])
+def test_a_callback_may_evaluate_the_model_through_another_trainer(recipe, tmp_path):
+    def run(is_alone):
+        def visit():
+            if not is_alone:
+                beside(recipe, tmp_path, trainer.model).evaluate()
+
+        trainer = visited_by(trainer_for(recipe, tmp_path, spoiled=[0]), visit)
+        return trained(trainer)["moved"], logged(trainer, "amp/loss_scale")
+
+    assert_identical(run(False), run(True))
+
+
+def test_another_level_on_the_same_weights_is_refused_where_it_would_do_harm(tmp_path):
+    trainer = trainer_for("O2-fp16", tmp_path)
+    other = beside("auto-bf16", tmp_path, trainer.model)
+    with pytest.raises(ValueError, match="Another Trainer is training these weights"):
+        visited_by(trainer, other.evaluate).train()
+    assert trainer.model.dtype is torch.float16
+    other.evaluate()
+    with pytest.raises(RuntimeError, match="Build a new optimizer"):
+        trainer.train()
+
+
 @pytest.mark.parametrize("when", ["between calls", "in a callback"])
 @pytest.mark.parametrize(
     ("own", "other"), [("O1-fp16", "auto-bf16"), ("auto-fp16", "O1-bf16"), ("O1-bf16", "O1-bf16")]
@@ -72,13 +113,8 @@ def test_another_trainer_changes_nothing(own, other, when, tmp_path):
         trainer = trainer_for(own, tmp_path, spoiled=[0])
         second = beside(other, tmp_path, llama())
         visit = (lambda: None) if is_alone else second.evaluate
-
-        class Visit(transformers.TrainerCallback):
-            def on_step_end(self, *args, **kwargs):
-                visit()
-
         if when == "in a callback":
-            trainer.add_callback(Visit())
+            visited_by(trainer, visit)
         visit(), trainer.evaluate(), visit()
         results = {"moved": trained(trainer)["moved"], "scale": dict(amp.state_dict())}
         visit()
