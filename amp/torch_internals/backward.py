@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -21,8 +22,8 @@ class _Runner:
 
     def __init__(self) -> None:
         self._decorators: list[Decorator] = []  # the innermost first
-        self._bare: Any = None
-        self._decorated: Any = None
+        # Earlier wrappers too: another library may put one back, and it must still come off.
+        self._bare_of: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def add(self, decorator: Decorator) -> None:
         self._decorators.append(decorator)
@@ -34,12 +35,13 @@ class _Runner:
 
     def _install(self) -> None:
         # If another library has wrapped ours since, both stay. So running twice must be harmless.
-        if torch.autograd._engine_run_backward is not self._decorated:
-            self._bare = torch.autograd._engine_run_backward
-        self._decorated = self._bare
+        present = torch.autograd._engine_run_backward
+        run = bare = next((b for ours, b in self._bare_of.items() if ours is present), present)
         for decorate in self._decorators:
-            self._decorated = decorate(self._decorated)
-        torch.autograd._engine_run_backward = self._decorated
+            run = decorate(run)
+        if run is not bare:
+            self._bare_of[run] = bare
+        torch.autograd._engine_run_backward = run
 
 
 runner = _Runner()

@@ -178,6 +178,7 @@ def test_another_librarys_wrapper_of_backward_stays(monkeypatch):
 
 @pytest.mark.parametrize("is_put_back", [False, True])
 def test_another_library_may_keep_an_earlier_wrapper(is_put_back, monkeypatch):
+    before = torch.autograd._engine_run_backward
     model, optimizer = dot()
     with monkeypatch.context() as patch:
         ours = torch.autograd._engine_run_backward
@@ -189,6 +190,8 @@ def test_another_library_may_keep_an_earlier_wrapper(is_put_back, monkeypatch):
             model(torch.ones(4)).backward()
     optimizer.step()
     assert values(model) == [-301] * 4
+    amp.reset()
+    assert torch.autograd._engine_run_backward is before
 
 
 def accumulating_step(model, optimizer):
