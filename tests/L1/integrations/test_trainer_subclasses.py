@@ -32,6 +32,7 @@ def t5():
     torch.manual_seed(0)
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     shape = {"vocab_size": 32, "dropout_rate": 0, "decoder_start_token_id": 0}
+    shape["feed_forward_proj"] = "gelu"  # Rounding can switch a ReLU, and its gradient with it.
     return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, **shape))
 
 
