@@ -259,6 +259,8 @@ class Program(RuleBasedStateMachine):
             grad = self.plain[member].weight.grad
             assert self.is_excused() or (param.grad is None) == (grad is None)
             if grad is not None and param.grad is not None:
+                if not self.is_close(param.grad, grad):  # a failed block is warned of at first use
+                    amp.clip_grad_norm_(self.optimizers[index], torch.inf)
                 self.expect(param.grad, grad, "a gradient")
                 uncounted(param.grad).mul_(factor)
                 grad.mul_(factor)
@@ -353,9 +355,12 @@ class Program(RuleBasedStateMachine):
             self.event.arrived = False
         return bool(self.caught)
 
-    def expect(self, actual, expected, what):
+    def is_close(self, actual, expected):
         tolerance = 0.02 if self.is_rough or not self.door.is_exact else 1e-6
-        close = torch.allclose(actual.float(), expected, tolerance, tolerance)
+        return torch.allclose(actual.float(), expected, tolerance, tolerance)
+
+    def expect(self, actual, expected, what):
+        close = self.is_close(actual, expected)
         assert close or self.is_excused(), f"{what} is {actual}, not {expected}"
 
     @invariant()
