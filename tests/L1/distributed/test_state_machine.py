@@ -119,6 +119,7 @@ class Program:
             with self.run.no_sync():
                 self.run.backward(self.run.model(torch.ones(4)))
             nn.Sequential(self.run.model).zero_grad(set_to_none)
+            self.is_local = not set_to_none  # amp cannot tell its zeros from a local sum
             self.plain.zero_grad()
         self.is_averaged = False
 
