@@ -16,6 +16,7 @@ from amp.diagnostics.overflow import OverflowReporter
 from amp.distributed import ddp
 from amp.distributed.fsdp import Sharding
 from amp.frontend import checkpoint, early_clips, late_optimizers
+from amp.frontend.earlier_optimizers import retire_outdated
 from amp.frontend.teachers import warn_of_teachers
 from amp.kernels.formats import HALF_DTYPES
 from amp.optim import in_backward, plain_backward
@@ -145,6 +146,7 @@ def initialize(
     # Everything is checked; from here on things change.
     with torch.inference_mode(False):
         kind = policy.step_options.masters
+        retire_outdated(model_list, conversion.dtypes, kind)
         with keeping_masters(model_list, conversion.dtypes, kind, optimizer_list):
             conversion.apply()
         for model in model_list:

@@ -132,7 +132,10 @@ class Master:
         """Set master and weight."""
         self.follow_weight()
         value = value.detach().to(self.weight.device, torch.float32)
-        multi_tensor_apply(table.WRITE_WEIGHTS, [[value], [self.stored], [self.companion]])
+        if self.compact and self.weight.dtype != torch.bfloat16:  # the model was converted since
+            self.weight.detach().copy_(value)
+        else:
+            multi_tensor_apply(table.WRITE_WEIGHTS, [[value], [self.stored], [self.companion]])
         self.mark_set()
 
     def follow_weight(self) -> None:
