@@ -89,6 +89,16 @@ class Policy:
         """Whether its gradients need that, and are meant to get it."""
         return self.computes_in_half and self.half_dtype == torch.float16 and self.loss_scale != 1
 
+    def converts_like(self, other: Policy) -> bool:
+        """Whether a model has the same weights, masters and compute under both."""
+        return self._conversion == other._conversion
+
+    @property
+    def _conversion(self) -> tuple[Any, ...]:
+        weights = self.model_dtype, bool(self.keep_batchnorm_fp32), self.step_options.masters
+        half = self.computes_in_half and self.half_dtype
+        return *weights, half, self.patch_torch_functions, self.is_auto
+
     @property
     def step_options(self) -> StepOptions:
         masters = "compact" if self.master_weights == "compact" else "full"

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
 
+import torch
 from torch import Tensor, nn
 
 import amp
@@ -16,10 +17,11 @@ from amp.frontend import checkpoint
 from amp.integrations._turns import Setup
 from amp.optim.engine import Engine, engine_of, known
 from amp.optim.masters import master_of, weight_of
-from amp.policy import Policy
+from amp.policy import Policy, resolve
 
 STATE_VERSION = 1
-_CONVERTS = "opt_level", "half_dtype", "cast_model_type", "master_weights"
+_CONVERTS = "half_dtype", "cast_model_type", "master_weights", "keep_batchnorm_fp32"
+_SELECTS = "keep_fp32", "fp8"
 
 _runs: WeakSet[Run] = WeakSet()
 
@@ -89,19 +91,27 @@ class Run:
 
     def _check_not_in_training(self, models: Sequence[nn.Module]) -> None:
         """A Trainer has optimizers only while it trains."""
-        ids = {id(weight) for model in models for weight in model.parameters()}
+        weights = [weight for model in models for weight in model.parameters()]
         for other in [run for run in _runs if run.takes_turns]:
-            differs = [key for key in _CONVERTS if other.options.get(key) != self.options.get(key)]
-            if differs and any(not ids.isdisjoint(engine.table.ids) for engine in other.engines):
+            shares = any(not e.table.ids.isdisjoint(map(id, weights)) for e in other.engines)
+            if shares and not self._converts_like(other, {weight.device for weight in weights}):
                 raise ValueError(
-                    f"Another Trainer is training these weights, and a different {differs[0]} "
-                    "would convert them under it. Pass the same one, or a copy of the model."
+                    "Another Trainer is training these weights, and these options would convert "
+                    "them under it. Pass the same opt_level, dtype, master_weights, keep_fp32 and "
+                    "fp8, or a copy of the model."
                 )
+
+    def _converts_like(self, other: Run, devices: Iterable[torch.device]) -> bool:
+        ours, theirs = ([run.options.get(key) or None for key in _SELECTS] for run in (self, other))
+        given = {key: self.options.get(key) for key in _CONVERTS}
+        policy = resolve(self.options.get("opt_level", "O1"), lambda _: None, devices, **given)
+        return ours == theirs and policy.converts_like(other.policy or policy)
 
     def add_optimizer(self, optimizer: Any) -> None:
         """Once its models have been added, or for one of loose tensors, any model."""
         if (engine := engine_of(optimizer)) is not None:
-            if any(master_of(master.weight) is not master for master in engine.table.masters):
+            masters = engine.gradients.table.master_at.values()
+            if any(master_of(master.weight) is not master for master in masters):
                 raise RuntimeError(
                     "The model has been at another opt_level since this optimizer last ran, and "
                     "has other masters now. Build a new optimizer, and load this one's state."

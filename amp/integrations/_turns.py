@@ -10,6 +10,7 @@ from torch import nn
 
 from amp import casting
 from amp.casting.settings import settings
+from amp.frontend.earlier_optimizers import warn_if_it_steps
 from amp.optim.engine import known
 from amp.policy import Policy
 from amp.state import _amp_state
@@ -40,10 +41,13 @@ class Turn:
         self._outer, self._policy = Setup(), _amp_state.opt_properties
         is_anothers = self._policy is not Turn.ended and self._policy is not own
         self._models = WeakSet(self._still_served(known.models.values()) if is_anothers else ())
+        engines = known.engines.values()
+        self._engines = WeakSet(e for e in engines if not self._models.isdisjoint(e.models))
 
     def _still_served(self, models: Iterable[nn.Module]) -> list[nn.Module]:
-        """By value, since each `prepare` of a run makes a policy, and so does a visitor."""
-        return [model for model in models if known.policy_of(model) == self._policy]
+        """Each `prepare` of a run makes a policy, and so does a visitor, with its own options."""
+        outer = self._policy
+        return [m for m in models if outer and outer.converts_like(known.policy_of(m))]
 
     def end(self) -> None:
         if self._still_served(self._models):
@@ -51,3 +55,5 @@ class Turn:
         else:
             casting.stop_lists()
             Turn.ended = _amp_state.opt_properties
+            for engine in self._engines:
+                warn_if_it_steps(engine)

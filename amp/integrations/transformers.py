@@ -67,6 +67,8 @@ class TrainerMixin(_Base):
         self.accelerator._amp_run.takes_turns = True
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is None:  # transformers forgets the last one only after it has resumed
+            self.accelerator._optimizers.clear()
         try:
             with self._running():
                 return super().train(*args, **kwargs)

@@ -104,6 +104,65 @@ def test_another_level_on_the_same_weights_is_refused_where_it_would_do_harm(tmp
         trainer.train()
 
 
+def visitor(trainer, **options):
+    return Trainer(trainer.model, trainer.args, eval_dataset=ROWS[:2], amp=options)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("spelled", [{}, {"half_dtype": torch.float16}, {"loss_scale": 4.0}])
+def test_a_visitor_needs_only_to_convert_alike(level, spelled, tmp_path):
+    def run(is_alone):
+        trainer = trainer_for(f"{level}-fp16", tmp_path, spoiled=[0])
+        if not is_alone:
+            visited_by(trainer, lambda: visitor(trainer, opt_level=level, **spelled).evaluate())
+        return trained(trainer)["moved"], logged(trainer, "amp/loss_scale")
+
+    assert_identical(run(False), run(True))
+
+
+def test_a_visitor_that_keeps_other_modules_in_fp32_is_refused(tmp_path):
+    trainer = trainer_for("O2-fp16", tmp_path)
+    other = visitor(trainer, opt_level="O2", keep_fp32=["model.layers.0.mlp"])
+    with pytest.raises(ValueError, match="Another Trainer is training these weights"):
+        visited_by(trainer, other.evaluate).train()
+
+
+@pytest.mark.parametrize(("own", "other"), [("O2-fp16", "auto"), ("auto-bf16", "O2")])
+def test_after_another_level_a_new_optimizer_resumes(own, other, tmp_path):
+    trainer = trainer_for(own, tmp_path, save_strategy="steps", save_steps=2)
+    trainer.train()
+    expected, checkpoint = hf.weights(trainer.model), str(tmp_path / "checkpoint-2")
+    visitor(trainer, opt_level=other, half_dtype="bf16").evaluate()
+    with pytest.raises(RuntimeError, match="Build a new optimizer"):
+        trainer.train(checkpoint)
+    trainer.optimizer = trainer.lr_scheduler = None
+    trainer.train(checkpoint)
+    assert_identical(hf.weights(trainer.model), expected)
+
+
+def loop_visited_by(level, folder):
+    """Yields the scale after each step of a loop at O1, whose model a Trainer evaluates."""
+    trainer, ids = trainer_for("O1-fp16", folder), ROWS[0]["input_ids"][None]
+    model, optimizer = trainer.model, torch.optim.SGD(trainer.model.parameters())
+    amp.initialize(model, optimizer, loss_scale=amp.DynamicScale(4, growth_interval=1))
+    for _ in range(3):
+        with amp.scale_loss(model(ids, labels=ids).loss, optimizer) as scaled:
+            scaled.backward()
+        optimizer.step()
+        yield amp.state_dict()["loss_scaler0"]["loss_scale"]
+        visitor(trainer, opt_level=level).evaluate()
+
+
+def test_a_loop_keeps_its_scale_when_a_trainer_evaluates_its_model(tmp_path):
+    assert list(loop_visited_by("O1", tmp_path)) == [8, 16, 32]
+    assert casts_are_on()
+
+
+def test_and_is_warned_if_that_is_at_another_level(tmp_path):
+    with pytest.warns(UserWarning, match="set its model up in another way"):
+        list(loop_visited_by("O2", tmp_path))
+
+
 @pytest.mark.parametrize("when", ["between calls", "in a callback"])
 @pytest.mark.parametrize(
     ("own", "other"), [("O1-fp16", "auto-bf16"), ("auto-fp16", "O1-bf16"), ("O1-bf16", "O1-bf16")]
