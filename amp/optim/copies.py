@@ -75,10 +75,11 @@ class Copies:
         addresses = {value.data_ptr() for value in dense if value.layout is torch.strided}
         for key in keys:
             if (entry := self.watched.get(key)) and entry.alias.data_ptr() in addresses:
-                now = version_of(entry.alias), fingerprints([entry.alias])[0]
-                self.watched[key] = _Watched(entry.alias, *now, entry.users)
                 if for_good:
                     del self.watched[key]
+                else:
+                    now = version_of(entry.alias), fingerprints([entry.alias])[0]
+                    self.watched[key] = _Watched(entry.alias, *now, entry.users)
 
     def deliver(self, wait: bool = False) -> None:
         readback.at_each_step(self, bool(self.watched) and not self._warned)

@@ -556,17 +556,17 @@ class Engine(ApexNames):
         if isinstance(own, dict):
             if self.state_format.is_coded:
                 checkpoint.join_codes(own, self.optimizer)
-            checkpoint.add_masters(own, {k: m.value() for k, m in self._masters_by_key()})
+            checkpoint.add_masters(own, {k: m.value() for k, m in self._masters_by_key().items()})
             checkpoint.add_rounding(own, self.rounding_state())
         return own
 
-    def _masters_by_key(self) -> list[tuple[int, Master]]:
+    def _masters_by_key(self) -> dict[int, Master]:
         """Those of frozen weights too, which the table may lack."""
-        found = dict(self.table.master_at)
+        table = self.refresh().table  # which gives a weight that has just thawed its master
+        if self.options.masters is None:
+            return table.master_at
         params = (param for group in self.optimizer.param_groups for param in group["params"])
-        if self.options.masters is not None:
-            found = {k: m for k, m in enumerate(map(masters.master_of, params)) if m is not None}
-        return list(found.items())
+        return {k: m for k, m in enumerate(map(masters.master_of, params)) if m is not None}
 
     def give_masters(self, weights: Iterable[Tensor]) -> list[Master]:
         """To those that are frozen now, but had been trained when a checkpoint was saved."""

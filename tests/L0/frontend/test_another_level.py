@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from torch import nn
 
-from tests.rig import backward, output, start
+from tests.rig import one_weight, start, train_step
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -15,33 +14,21 @@ COMPACT = ("auto", BF16)
 KEEPS_SMALL_UPDATES = [("O0", {}), *FULL, COMPACT]
 
 
-def one_weight():
-    model = nn.Linear(1, 1, bias=False)
-    nn.init.ones_(model.weight)
-    return model
-
-
 def optimizer_at(recipe, model):
     level, options = recipe
     optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
     return start(model, optimizer, level, loss_scale=1.0, **options)[1]
 
 
-def step(model, optimizer):
-    backward(output(model), optimizer)
-    optimizer.step()
-    optimizer.zero_grad()
-
-
 @pytest.mark.parametrize("first", KEEPS_SMALL_UPDATES, ids=str)
 @pytest.mark.parametrize("second", KEEPS_SMALL_UPDATES, ids=str)
 def test_the_new_optimizer_loses_no_update(first, second):
     model = one_weight()
-    step(model, earlier := optimizer_at(first, model))
+    train_step(model, earlier := optimizer_at(first, model))
     optimizer = optimizer_at(second, model)
     optimizer.load_state_dict(earlier.state_dict())
     for _ in range(3):
-        step(model, optimizer)
+        train_step(model, optimizer)
     assert model.state_dict()["weight"].item() == 1 - 4 * RATE
 
 
@@ -52,17 +39,17 @@ def test_the_new_optimizer_loses_no_update(first, second):
 )
 def test_the_earlier_one_warns_if_it_is_for_other_masters(first, second):
     model = one_weight()
-    step(model, earlier := optimizer_at(first, model))
+    train_step(model, earlier := optimizer_at(first, model))
     optimizer_at(second, model)
     with pytest.warns(UserWarning, match="before a later amp.initialize"):
-        step(model, earlier)
+        train_step(model, earlier)
 
 
 @pytest.mark.parametrize("first", FULL, ids=str)
 @pytest.mark.parametrize("second", [("O0", {}), *FULL], ids=str)
 def test_otherwise_it_goes_on(first, second):
     model = one_weight()
-    step(model, earlier := optimizer_at(first, model))
+    train_step(model, earlier := optimizer_at(first, model))
     optimizer_at(second, model)
-    step(model, earlier)
+    train_step(model, earlier)
     assert model.state_dict()["weight"].item() == 1 - 2 * RATE
